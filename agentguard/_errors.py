@@ -1,0 +1,107 @@
+"""Every error that agentguard raises, apart from ``ValueError`` and ``TypeError`` for bad options.
+
+AgentGuardError
+├── BudgetExceeded (also a TimeoutError)
+├── BreakerOpen
+├── CheckpointError
+│   ├── CorruptData
+│   └── StoreError
+├── MissingExtra (also an ImportError)
+├── ModelError
+├── NotPerformed
+├── OutcomeUnknown
+├── RunLocked
+├── TooManyStrays
+└── WorkerDied
+"""
+
+from typing import Any, Literal
+
+Reason = Literal["deadline", "idle", "stalled"]
+
+
+class AgentGuardError(Exception):
+    """The base of all agentguard errors."""
+
+
+class BudgetExceeded(AgentGuardError, TimeoutError):
+    """A budget ran out.
+
+    ``path`` names the budget whose limit it was, ``limit`` and ``elapsed`` are its seconds, and ``partial`` is the
+    latest partial result reported inside it.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        path: str = "",
+        reason: Reason = "deadline",
+        limit: float = 0.0,
+        elapsed: float = 0.0,
+        partial: Any = None,
+        token: object = None,
+    ) -> None:
+        super().__init__(message)
+        self.path = path
+        self.reason = reason
+        self.limit = limit
+        self.elapsed = elapsed
+        self.partial = partial
+        # Paths are not unique, so a budget knows its own expiry by this.
+        self.token = token
+
+
+class BreakerOpen(AgentGuardError):
+    """A step was not started, because its recent calls kept failing."""
+
+
+class CheckpointError(AgentGuardError):
+    """A call or a value cannot be saved or replayed safely."""
+
+
+class CorruptData(CheckpointError):
+    """Stored data is damaged, or was written by a later version."""
+
+
+class StoreError(CheckpointError):
+    """The store could not be opened, read or written."""
+
+
+class MissingExtra(AgentGuardError, ImportError):
+    """A feature needs an extra that is not installed."""
+
+
+class ModelError(AgentGuardError):
+    """A model file is damaged or does not match the features it would be given."""
+
+
+class NotPerformed(AgentGuardError):
+    """Raise this from a step that is not idempotent to say that its effect did not happen."""
+
+
+class OutcomeUnknown(AgentGuardError):
+    """A step that is not idempotent started and never returned, so its effect may or may not have happened."""
+
+    def __init__(self, message: str = "", *, run_id: str = "", call_id: str = "", step: str = "") -> None:
+        super().__init__(message)
+        self.run_id = run_id
+        self.call_id = call_id
+        self.step = step
+
+
+class RunLocked(AgentGuardError):
+    """Another owner holds the run."""
+
+    def __init__(self, message: str = "", *, run_id: str = "", owner: str = "") -> None:
+        super().__init__(message)
+        self.run_id = run_id
+        self.owner = owner
+
+
+class TooManyStrays(AgentGuardError):
+    """A plain step was not started, because too many timed-out threads are still running."""
+
+
+class WorkerDied(AgentGuardError):
+    """The process that ran an isolated step ended without an answer."""

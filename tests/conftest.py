@@ -1,0 +1,45 @@
+import dataclasses
+import os
+import shutil
+
+import pytest
+
+# Set before any of these packages is imported: otherwise they call out.
+os.environ.update(
+    PYDANTIC_AI_NO_VERSION_CHECK="1",
+    OPENAI_AGENTS_DISABLE_TRACING="true",
+    LANGSMITH_TRACING="false",
+    ORT_DISABLE_TELEMETRY="1",
+    AWS_EC2_METADATA_DISABLED="true",
+)
+
+
+@pytest.fixture(autouse=True)
+def own_folder_and_settings(tmp_path, monkeypatch):
+    """Each test has its own working folder, hence its own default store."""
+    from agentguard._settings import settings
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("AGENTGUARD_STORE", raising=False)
+    before = dataclasses.replace(settings)
+    yield
+    for field in dataclasses.fields(settings):
+        setattr(settings, field.name, getattr(before, field.name))
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Find a program on PATH. A missing one skips the test, except in CI."""
+
+    def find(name):
+        path = shutil.which(name)
+        if path is None:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+        return path
+
+    return find
