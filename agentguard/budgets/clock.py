@@ -1,0 +1,156 @@
+"""The running event loop's time, timers and tasks, found once per loop instead of once per call."""
+
+import asyncio
+import contextvars
+import sys
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, Protocol
+
+import anyio
+
+
+class Timer(Protocol):
+    def cancel(self) -> object: ...
+
+
+class Flag(Protocol):
+    def set(self) -> None: ...
+    def is_set(self) -> bool: ...
+    async def wait(self) -> object: ...
+
+
+class Clock:
+    """``now`` and ``call_soon`` work from any thread; the rest only on the loop."""
+
+    now: Callable[[], float]
+    flag: Callable[[], Flag]
+    call_at: Callable[[float, Callable[[], object]], Timer]
+    current_task: Callable[[], Any]
+    virtual = False
+
+    def __init__(self, loop: Any) -> None:
+        self.loop = loop
+        self.thread = threading.get_ident()
+        # The back end's own class: anyio.CancelScope() would detect the back end on every call.
+        self.scope: type[anyio.CancelScope] = type(anyio.CancelScope())
+        self.cancelled = anyio.get_cancelled_exc_class()
+        self.live: dict[Any, Any] = {}
+        """Open budgets and their tasks, oldest first."""
+        self.watched = False
+
+    def call_soon(self, callback: Callable[..., object], *args: object) -> bool:
+        """Returns false if the loop has ended."""
+        raise NotImplementedError
+
+    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Run ``function``, which must not raise, with our context variables but outside our cancel scopes."""
+        raise NotImplementedError
+
+    def is_running(self, task: Any) -> bool:
+        raise NotImplementedError
+
+    def real_work(self) -> AbstractContextManager[object]:
+        """Wrap a wait for a thread, process or socket, so that a virtual clock does not jump past it."""
+        return _NOTHING
+
+
+_NOTHING = nullcontext()
+
+
+class _AsyncioClock(Clock):
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop)
+        self.now = time.monotonic if type(loop).time is asyncio.BaseEventLoop.time else loop.time
+        self.flag = asyncio.Event
+        self.call_at = loop.call_at
+        self.current_task = asyncio.current_task
+        self.virtual = hasattr(loop, "real_work")
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def call_soon(self, callback: Callable[..., object], *args: object) -> bool:
+        with suppress(RuntimeError):
+            self.loop.call_soon_threadsafe(callback, *args)
+            return True
+        return False
+
+    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        task = self.loop.create_task(function())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def is_running(self, task: Any) -> bool:
+        return bool(getattr(task.get_coro(), "cr_running", False))
+
+    def real_work(self) -> AbstractContextManager[object]:
+        return self.loop.real_work() if self.virtual else _NOTHING
+
+
+class _TrioClock(Clock):
+    def __init__(self, token: object) -> None:
+        super().__init__(token)
+        self._trio = trio = sys.modules["trio"]
+        self.now = trio.lowlevel.current_clock().current_time
+        self.flag = trio.Event
+        self.call_at = self._call_at
+        self.current_task = trio.lowlevel.current_task
+
+    def _call_at(self, when: float, callback: Callable[[], object]) -> Timer:
+        timer: anyio.CancelScope = self._trio.CancelScope()
+
+        async def wait() -> None:
+            with timer:
+                await self._trio.sleep_until(when)
+                if not timer.cancel_called:
+                    callback()
+
+        self.spawn(wait)
+        return timer
+
+    def call_soon(self, callback: Callable[..., object], *args: object) -> bool:
+        with suppress(self._trio.RunFinishedError):
+            self.loop.run_sync_soon(callback, *args)
+            return True
+        return False
+
+    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._trio.lowlevel.spawn_system_task(function, context=contextvars.copy_context())
+
+    def is_running(self, task: Any) -> bool:
+        return bool(getattr(task.coro, "cr_running", False))
+
+
+class _PerThread(threading.local):
+    clock: Clock | None = None
+
+
+_thread = _PerThread()
+_running_loop = asyncio.get_running_loop
+
+
+def find_clock() -> Clock | None:
+    """The clock of this thread's event loop, if one is running."""
+    kind: Callable[[Any], Clock]
+    try:
+        loop: object = _running_loop()
+        kind = _AsyncioClock
+    except RuntimeError:
+        trio = sys.modules.get("trio")
+        if trio is None or not trio.lowlevel.in_trio_task():
+            return None
+        loop, kind = trio.lowlevel.current_trio_token(), _TrioClock
+    clock = _thread.clock
+    if clock is None or clock.loop is not loop:
+        if kind is _AsyncioClock and asyncio.current_task() is None:
+            return None  # A bare callback, in which anyio cannot tell its back end.
+        clock = _thread.clock = kind(loop)
+    return clock
+
+
+def loop_clock() -> Clock:
+    clock = find_clock()
+    if clock is None:
+        raise RuntimeError("this must be awaited on asyncio, uvloop or trio")
+    return clock

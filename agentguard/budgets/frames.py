@@ -1,0 +1,51 @@
+"""The call that code is running inside, as far as the rows below ``steps`` need to know it."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
+
+if TYPE_CHECKING:
+    from agentguard.stores import Store
+
+NOTHING: Final[Any] = object()
+
+
+class Cleanup(NamedTuple):
+    callback: Callable[..., object]
+    args: tuple[object, ...]
+    timeout: float
+
+
+class Frame:
+    """One call of a step, or the top of a resumable run. Budgets hand theirs on to those inside them."""
+
+    # Class-level defaults, so that a call pays only for what it sets.
+    parent: "Frame | None" = None
+    is_step = True
+    store: "Store | None" = None
+    run_id: str | None = None
+    provisional = False
+    """Whether something inside the current attempt degraded."""
+    last_partial: Any = None
+    offered: Any = NOTHING
+    cleanups: list[Cleanup] | None = None
+    key: str | None = None
+
+    def degrade(self) -> None:
+        frame: Frame | None = self
+        while frame is not None:
+            frame.provisional = True
+            frame = frame.parent
+
+    def offer(self, partial: object) -> None:
+        self.offered = partial
+
+    def add_cleanup(self, cleanup: Cleanup) -> None:
+        if self.cleanups is None:
+            self.cleanups = []
+        self.cleanups.append(cleanup)
+
+    def idempotency_key(self) -> str:
+        if self.key is None:
+            self.key = os.urandom(16).hex()
+        return self.key

@@ -1,0 +1,162 @@
+"""What a budget tells the world as it ends: its error, events, span, history and timings."""
+
+from math import inf
+from typing import TYPE_CHECKING
+
+from agentguard._errors import BudgetExceeded
+from agentguard.budgets import timings
+from agentguard.budgets.protocols import Ending
+from agentguard.budgets.timings import show
+from agentguard.telemetry import conventions as names
+from agentguard.telemetry.events import Degraded, Overrun, Timeout, emit
+from agentguard.telemetry.spans import Attributes
+
+if TYPE_CHECKING:
+    from agentguard.budgets.scope import Budget
+
+NOTICEABLY_LATE = 0.25
+"""Seconds past the deadline at which even work that was interrupted counts as having overrun."""
+
+
+def exceeded(budget: "Budget") -> BudgetExceeded:
+    assert budget.started is not None
+    elapsed = budget.now() - budget.started
+    path = budget.path
+    reason = budget.reason or "deadline"
+    limit = budget.limit
+    if reason == "idle" and budget.idle is not None:
+        limit = budget.idle
+        why = f"it was idle, with no heartbeat for {show(limit)}"
+    elif reason == "stalled":
+        why = "it stalled, using no CPU and doing no I/O"
+    elif _cut_by_own_seconds(budget):
+        limit = budget.seconds
+        why = f"its {'learned ' if budget.allowance else ''}limit of {show(limit)} ran out"
+    elif budget.parent is not None and budget.reason is None:
+        why = (
+            f"its limit of {show(limit)} ran out, which was its part of the time that {_title(budget.parent)} had left"
+        )
+    else:
+        why = "no time was left for it"
+    message = f"{_title(budget)} timed out after {show(elapsed)}: {why}."
+    if spent := budget.timings.summary():
+        message += f" The time went to {spent}."
+    return BudgetExceeded(
+        message, path=path, reason=reason, limit=limit, elapsed=elapsed, partial=budget.partial, token=budget.identity
+    )
+
+
+def _title(budget: "Budget") -> str:
+    path = budget.path
+    if budget.name is not None:
+        return f"budget {path!r}"
+    return f"a budget in {path!r}" if path else "a budget"
+
+
+def _cut_by_own_seconds(budget: "Budget") -> bool:
+    return budget.started is not None and budget.deadline >= budget.started + budget.seconds
+
+
+def ending(budget: "Budget", action: str = "") -> Ending:
+    """How history sees it. What ``share`` or ``reserve`` cut was cut by the parent, and says little of the work."""
+    outcome, cause = budget.outcome, ""
+    if budget.cut_by is not None:
+        cause = "parent"
+    elif outcome == "timeout":
+        if budget.reason in ("idle", "stalled"):
+            cause = budget.reason
+        elif _cut_by_own_seconds(budget):
+            cause = "limit"
+        else:
+            outcome, cause = "cancelled", "parent"
+    return Ending(budget.elapsed, outcome, None if budget.seconds == inf else budget.seconds, cause, action)
+
+
+def limits(budget: "Budget") -> Attributes:
+    """Its limit, and how much the budget around it had left when it started."""
+    attributes: Attributes = {}
+    if budget.deadline != inf:
+        limit = budget.seconds if _cut_by_own_seconds(budget) else budget.limit
+        around = inf if budget.parent is None else budget.parent.remaining
+        attributes = {names.LIMIT: limit, names.REMAINING: limit if around == inf else around}
+    if (allowance := budget.allowance) is not None:
+        attributes.update({names.P50: allowance.p50, names.P95: allowance.p95, names.SOURCE: allowance.source})
+    return attributes
+
+
+def verdict(budget: "Budget") -> Attributes:
+    """Whose limit ended it, and how late it was."""
+    attributes: Attributes = {}
+    blamed = budget if budget.outcome == "timeout" else budget.cut_by
+    if blamed is not None:
+        attributes = {names.CUT_BY: blamed.path, names.REASON: blamed.reason or "deadline"}
+    if budget.overran and budget.ended is not None:
+        attributes[names.OVERRUN] = budget.ended - budget.deadline
+    return attributes
+
+
+def overrun(budget: "Budget") -> None:
+    """Report the innermost budget that is late, which names the culprit, and not again for those around it."""
+    assert budget.ended is not None
+    if budget.overran or budget.quiet:
+        return
+    for outer in budget.lineage():
+        if outer.clock is budget.clock and outer.now() >= outer.deadline:
+            outer.overran = True
+    emit(Overrun(budget.path, budget.ended - budget.deadline))
+
+
+def timed_out(budget: "Budget", error: BudgetExceeded) -> None:
+    assert budget.started is not None and budget.ended is not None
+    if budget.ended - max(budget.deadline, budget.started) > NOTICEABLY_LATE:
+        overrun(budget)
+    if budget.quiet:
+        return
+    emit(Timeout(error.path, error.reason, error.limit, error.elapsed))
+    if budget.optional:
+        if budget.frame is not None:
+            budget.frame.degrade()
+        emit(Degraded(error.path, "skipped", error))
+
+
+def tell_parent(budget: "Budget", parent: "Budget") -> None:
+    if parent.tally is None:
+        parent.tally = {}
+    if budget.name is None:
+        timings.merge(parent.tally, budget.tally or {})
+        return
+    took = budget.ended - budget.started  # type: ignore[operator]
+    timings.add(parent.tally, budget.name, took, 1, budget.outcome in ("timeout", "cancelled"), budget.tally)
+    if parent.movable and budget.outcome == "ok":
+        expected = budget.allowance.p50 if budget.allowance and budget.allowance.source != "default" else None
+        stage = next((outer for outer in parent.lineage() if outer.name is not None), parent)
+        if stage.allowance is not None and stage.ended is None:
+            _follow(stage, stage.allowance.pace(stage.elapsed, took, expected))
+
+
+def progressed(budget: "Budget", done: float | None, total: float | None) -> None:
+    if budget.allowance is not None and budget.ended is None:
+        _follow(budget, budget.allowance.revise(budget.elapsed, done, total))
+
+
+def _follow(budget: "Budget", seconds: float) -> None:
+    if seconds != budget.seconds:
+        budget.reschedule(seconds)
+
+
+def closed(budget: "Budget", error: BaseException | None) -> None:
+    """End a named budget's span and history. A step does this for its attempts."""
+    if budget.allowance is not None and not budget.refused:
+        failed = budget.outcome in ("timeout", "error")
+        action = "skipped" if budget.optional and budget.outcome == "timeout" else "raised" if failed else ""
+        budget.allowance.close(ending(budget, action))
+    if budget.span is not None:
+        if attributes := verdict(budget):
+            budget.span.set(attributes)
+        budget.span.end(budget.outcome, error_type(budget, error))
+
+
+def error_type(budget: "Budget | None", error: BaseException | None) -> str | None:
+    if isinstance(error, Exception):
+        return type(error).__name__
+    return BudgetExceeded.__name__ if budget is not None and budget.cut_by is not None else None

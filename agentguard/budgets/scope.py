@@ -1,0 +1,487 @@
+"""The one primitive: a scope with a deadline that everything inside it inherits."""
+
+import inspect
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar, Token
+from math import inf
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from agentguard._errors import BudgetExceeded, Reason
+from agentguard.budgets import reports, timings, watchdog
+from agentguard.budgets.clock import Clock, Timer, find_clock
+from agentguard.budgets.frames import Frame
+from agentguard.budgets.progress import Progress
+from agentguard.budgets.protocols import AdaptiveLimit, Allowance, Eta, Work
+from agentguard.telemetry import spans
+from agentguard.telemetry.events import Slow, emit
+
+if TYPE_CHECKING:
+    import anyio
+
+current: ContextVar["Budget | None"] = ContextVar("agentguard.budget")
+# The budget that started this process, if any: the parent of those that have no other.
+inherited: "list[Budget | None]" = [None]
+
+_MISUSE = (
+    "was left in another task than the one that entered it, or before a budget inside it. Likely causes: a yield "
+    "inside the block (put @step on the async generator instead), or __enter__ and __exit__ called by hand"
+)
+
+
+def current_budget() -> "Budget | None":
+    """The innermost budget, if there is one."""
+    return current.get(inherited[0])
+
+
+class Budget:
+    """What ``budget()`` returns. Read ``remaining``, ``elapsed``, ``expired``, ``path``, ``eta`` and ``timings``."""
+
+    # Options and rare state have class-level defaults, so that a budget pays only for what it uses.
+    share: float | None = None
+    reserve = 0.0
+    idle: float | None = None
+    optional = False
+    on_timeout: Callable[[BudgetExceeded], object] | None = None
+    on_beat: Callable[[float | None, float | None, Any], object] | None = None
+    """Told of each heartbeat inside, with its ``done``, ``total`` and ``partial``."""
+    adaptive: AdaptiveLimit | None = None
+    allowance: Allowance | None = None
+    traced = False
+    quiet = False
+    """Whether its expiry is part of another's mechanism, and so no event."""
+    detached = False
+    movable = False
+    """Whether its deadline, or one it inherits, may change after entry."""
+    frame: Frame | None = None
+    partial: Any = None
+    progress: Progress | None = None
+
+    outcome = "ok"
+    reason: Reason | None = None
+    """Why it was ended ahead of, or at, its own deadline."""
+    cut_by: "Budget | None" = None
+    overran = False
+    refused = False
+    last_beat = 0.0
+    span: spans.Span | None = None
+    tally: timings.Tally | None = None
+    _prefix = ""
+    _skew = 0.0
+    _children: "set[Budget] | None" = None
+    _idle_timer: Timer | None = None
+    _slow_timer: Timer | None = None
+    _hook_result: Any = None
+    _identity: object = None
+    _token: "Token[Budget | None]"
+
+    def __init__(self, seconds: float = inf, name: str | None = None) -> None:
+        self.seconds = seconds
+        self.name = name
+        self.started: float | None = None
+        self.ended: float | None = None
+        self.deadline = inf
+        self.parent: Budget | None = None
+        self.clock: Clock | None = None
+        self.now: Callable[[], float] = time.monotonic
+        self._scope: anyio.CancelScope | None = None
+
+    @property
+    def path(self) -> str:
+        names: list[str] = []
+        for budget in self.lineage():
+            names += filter(None, (budget.name, budget._prefix))
+        return "/".join(reversed(names))
+
+    @property
+    def remaining(self) -> float:
+        if self.started is None:
+            return self.seconds
+        return max(0.0, self.deadline - self.now())
+
+    @property
+    def elapsed(self) -> float:
+        if self.started is None:
+            return 0.0
+        return (self.now() if self.ended is None else self.ended) - self.started
+
+    @property
+    def expired(self) -> bool:
+        """Whether its time ran out before the block ended."""
+        if self.ended is not None:
+            return self.ended >= self.deadline or self.outcome == "timeout" or self.cut_by is not None
+        return self.started is not None and self.blame() is not None
+
+    @property
+    def limit(self) -> float:
+        """The seconds that it has in all, whoever set them."""
+        return self.seconds if self.started is None else max(0.0, self.deadline - self.started)
+
+    @property
+    def eta(self) -> Eta | None:
+        """When the work should end, from its history and the progress it has reported. None without either."""
+        if self.ended is not None:
+            return Eta(0.0, 0.0, 0.0)
+        predicted = self.allowance and self.allowance.eta(self.elapsed)
+        return predicted or (self.progress.eta(self.elapsed) if self.progress else None)
+
+    @property
+    def timings(self) -> timings.Timing:
+        """Where its time went: a tree of the named budgets and steps that have ended inside it."""
+        return timings.Timing.of(self.name or "budget", self.elapsed, 1, self.outcome == "timeout", self.tally)
+
+    @property
+    def identity(self) -> object:
+        if self._identity is None:
+            self._identity = object()
+        return self._identity
+
+    def __repr__(self) -> str:
+        return f"<Budget {self.path!r} remaining={self.remaining:.3f}>"
+
+    def lineage(self) -> "Iterator[Budget]":
+        """Itself, then each budget that encloses it."""
+        budget: Budget | None = self
+        while budget is not None:
+            yield budget
+            budget = budget.parent
+
+    # Entering
+
+    def __enter__(self) -> Self:
+        if self.started is not None:
+            raise RuntimeError("a budget can be entered only once: call budget() again")
+        parent = current.get(inherited[0])
+        clock = find_clock()
+        task = None if clock is None else clock.current_task()
+        if parent is not None:
+            if self.frame is None:
+                self.frame = parent.frame
+            if clock is None:
+                self.now = parent.now
+            if self.detached:
+                self._prefix, parent = parent.path, None
+            self.parent = parent
+        if self.adaptive is not None:
+            self.adopt(self.adaptive.allow(self._work()))
+        if clock is not None:
+            self.now = clock.now
+        now = self.started = self.now()
+
+        deadline = now + self.seconds
+        if parent is not None:
+            if parent.now is not self.now:
+                self._skew = 0.0 if parent.now == self.now else now - parent.now()
+            if parent.movable:
+                self.movable = True
+                parent._adopt_child(self)
+            deadline = self._earliest(parent)
+        elif self.share is not None:
+            self._check_share(inf)
+        self.deadline = deadline
+        if deadline <= now or (self.movable and self.blame() is not None):
+            self._enter_expired()
+
+        if self.traced and spans.recording():
+            self.span = spans.Span(self.name or "", reports.limits(self))
+        if clock is not None and task is not None:
+            self.clock = clock
+            if deadline != inf or self.movable or self.detached:
+                # Also when the parent's deadline is the earlier: its scope may be another task's, or behind a shield.
+                scope = self._scope = clock.scope(deadline=deadline, shield=self.detached)
+                scope.__enter__()
+            clock.live[self] = task
+            if not clock.watched:
+                watchdog.watch(clock)
+        if self.movable:
+            self.last_beat = now
+            self._watch_idle()
+            self._watch_slow()
+        self._token = current.set(self)
+        return self
+
+    async def __aenter__(self) -> Self:
+        if self.adaptive is not None:
+            parent = current_budget()
+            await self.adaptive.prepare(Work(self.name or "", store=parent and parent.frame and parent.frame.store))
+        self._hook_result = ()  # Says that an async on_timeout can be awaited.
+        try:
+            return self.__enter__()
+        finally:
+            await self._await_hook()
+
+    def adopt(self, allowance: Allowance) -> None:
+        """Take a learned limit, before entry."""
+        self.allowance, self.seconds, self.movable = allowance, allowance.seconds, True
+
+    def _work(self) -> Work:
+        frame = self.frame or Frame
+        return Work(self.name or "", self.parent.path if self.parent else "", frame.store, frame.run_id)
+
+    def _check_share(self, ceiling: float) -> None:
+        if ceiling == inf and self.seconds == inf:
+            self._unlink()
+            raise ValueError("share needs an enclosing budget with a deadline, or seconds of its own")
+
+    def _earliest(self, parent: "Budget") -> float:
+        assert self.started is not None
+        ceiling = parent.deadline + self._skew
+        deadline = ceiling - self.reserve if ceiling != inf else inf
+        if self.share is not None:
+            self._check_share(ceiling)
+            if ceiling != inf and self.share < 1:
+                deadline = min(deadline, ceiling, self.started + self.share * (ceiling - self.started))
+        own = self.started + self.seconds
+        # Sums of floats that should tie can differ in their last bits, and a tie belongs to the outer budget.
+        return own if own < deadline - 1e-9 else deadline
+
+    def _enter_expired(self) -> None:
+        blamed = self.blame() or self.binding()
+        if blamed is self and self.optional:
+            self.reason = "deadline"
+            return
+        self.ended = self.started
+        self.refused = True
+        self._unlink()
+        if blamed is not self:
+            self.outcome, self.cut_by = "cancelled", blamed
+            raise blamed.error()
+        if self.traced and spans.recording():
+            self.span = spans.Span(self.name or "", reports.limits(self))
+        raise self._time_out()
+
+    # Whose time ran out
+
+    def binding(self) -> "Budget":
+        """The budget whose own limit sets this one's deadline."""
+        budget = self
+        while budget.parent is not None and budget.deadline >= budget.parent.deadline + budget._skew:
+            budget = budget.parent
+        return budget
+
+    def blame(self) -> "Budget | None":
+        """The outermost budget, of this one and those around it, whose time is up."""
+        blamed = None
+        for budget in self.lineage():
+            now = budget.now()
+            if budget.idle is not None and budget.ended is None and budget.clock is None:
+                budget._check_idle(now)  # No loop, so no timer has done it.
+            if budget.reason is not None:
+                blamed = budget
+            elif now >= budget.deadline:
+                blamed = budget.binding()
+        return blamed
+
+    def error(self) -> BudgetExceeded:
+        return reports.exceeded(self)
+
+    def until_expiry(self) -> float:
+        """How long one blocking wait may last: the time left, or less if an ``idle`` limit would end it sooner."""
+        seconds = self.remaining
+        if self.movable:
+            for budget in self.lineage():
+                if budget.idle is not None and budget.ended is None:
+                    seconds = min(seconds, max(0.0, budget.last_beat + budget.idle - budget.now()))
+        return seconds
+
+    # Moving the deadline
+
+    def reschedule(self, seconds: float) -> None:
+        """Change its own limit, counted from entry. For ``movable`` budgets; safe from any thread."""
+        if self.ended is None and self.reason is None and self.now() < self.deadline:
+            self.seconds = seconds
+            self._move()
+
+    def expire(self, reason: Reason = "deadline") -> None:
+        """End it now. For ``movable`` budgets; safe from any thread."""
+        if self.reason is None and self.started is not None:
+            self.reason = reason
+            self._move()
+
+    def _move(self) -> None:
+        assert self.started is not None
+        deadline = self.started + self.seconds if self.parent is None else self._earliest(self.parent)
+        self.deadline = deadline if self.reason is None else min(deadline, self.deadline, self.now())
+        if self.clock is not None:
+            if find_clock() is self.clock:
+                self._move_scope()
+            else:
+                self.clock.call_soon(self._move_scope)
+        for child in list(self._children or ()):
+            if child.now() < child.deadline:
+                child._move()
+
+    def _move_scope(self) -> None:
+        if self._scope is not None and self.ended is None:
+            self._scope.deadline = self.deadline
+
+    def _adopt_child(self, child: "Budget") -> None:
+        if self._children is None:
+            self._children = set()
+        self._children.add(child)
+
+    def _check_idle(self, now: float) -> None:
+        if self.idle is not None and self.last_beat + self.idle <= now < self.deadline:
+            self.expire("idle")
+
+    def _watch_idle(self) -> None:
+        # A beat only notes the time, so it is cheap and safe from any thread; the timer then sets itself again.
+        if self.idle is not None and self.clock is not None:
+            now = self.now()
+            self._check_idle(now)
+            if self.reason is None and now < self.deadline:
+                self._idle_timer = self.clock.call_at(min(self.last_beat, now) + self.idle, self._watch_idle)
+
+    def _watch_slow(self) -> None:
+        if self.allowance is None or self.clock is None or self.started is None:
+            return
+        due = self.started + self.allowance.slow_at
+        if self.now() >= due:
+            emit(Slow(self.path, self.elapsed, self.allowance.p95, self.limit))
+        elif due != inf:
+            self._slow_timer = self.clock.call_at(due, self._watch_slow)
+
+    # Leaving
+
+    def __exit__(
+        self, exc_type: type[BaseException] | None, exc: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        try:
+            if current.get(None) is not self:
+                raise ValueError
+            current.reset(self._token)
+        except ValueError:
+            self._disarm()
+            raise RuntimeError(f"budget {self.path!r} {_MISUSE}") from None
+        if self.clock is not None:
+            del self.clock.live[self]
+        if self.movable:
+            if self.clock is None:
+                self._check_idle(self.now())
+            self._unlink()
+        now = self.ended = self.now()
+        if exc is not None:
+            return self._leave_by(exc)
+        if self._scope is not None:
+            self._scope.__exit__(None, None, None)
+        if now >= self.deadline:
+            return self._leave_late()
+        self._close()
+        return False
+
+    async def __aexit__(
+        self, exc_type: type[BaseException] | None, exc: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        try:
+            return self.__exit__(exc_type, exc, traceback)
+        finally:
+            await self._await_hook()
+
+    async def _await_hook(self) -> None:
+        if inspect.isawaitable(self._hook_result):
+            await self._hook_result
+
+    def _leave_late(self) -> bool:
+        """The body returned after the deadline: it swallowed the cancellation, or nothing could interrupt it."""
+        if self._scope is None:
+            interrupted = self.reason is not None and self.optional
+        else:
+            interrupted = self._scope.cancel_called and not self.overran
+        if interrupted:
+            return self._end_expired(self.blame() or self.binding(), None)
+        reports.overrun(self)
+        self._close()
+        return False
+
+    def _leave_by(self, exc: BaseException) -> bool:
+        scope = self._scope
+        cancelled = self.clock.cancelled if self.clock else ()
+        blamed = None
+        if all(isinstance(leaf, cancelled) or self._inherits(leaf) for leaf in leaves(exc)):
+            blamed = self.blame() or (self.binding() if scope is not None and scope.cancel_called else None)
+        if blamed is not None and blamed._scope is not None and blamed.clock is self.clock and blamed.ended is None:
+            # Its timer may be a moment behind ours, and our scope must not catch what is its to catch.
+            blamed._scope.cancel()
+
+        left: BaseException | None = exc
+        if scope is not None:
+            try:
+                if scope.__exit__(type(exc), exc, exc.__traceback__):
+                    left = None
+            except BaseExceptionGroup as rest:
+                left = rest
+        if left is None or (blamed is not None and all(self._inherits(leaf) for leaf in leaves(left))):
+            return self._end_expired(blamed or self.binding(), exc)
+
+        if isinstance(left, Exception):
+            self.outcome = "error"
+        else:
+            self.outcome, self.cut_by = "cancelled", blamed
+        self._close(left)
+        if left is not exc:
+            raise left
+        return False
+
+    def _inherits(self, error: BaseException) -> bool:
+        """Whether ``error`` is the expiry of this budget or of one around it."""
+        if not isinstance(error, BudgetExceeded) or error.token is None:
+            return False
+        return any(budget._identity is error.token for budget in self.lineage())
+
+    def _end_expired(self, blamed: "Budget", cause: BaseException | None) -> bool:
+        if blamed is not self:
+            self.outcome, self.cut_by = "cancelled", blamed
+            self._close()
+            if isinstance(cause, BudgetExceeded) and cause.token is blamed.identity:
+                return False
+            raise blamed.error() from cause
+        error = self._time_out()
+        if self.optional:
+            return True
+        raise error from cause
+
+    def _time_out(self) -> BudgetExceeded:
+        self.outcome = "timeout"
+        error = self.error()
+        reports.timed_out(self, error)
+        self._close(error)
+        if self.on_timeout is not None:
+            awaitable = self._hook_result is not None
+            self._hook_result = self.on_timeout(error)
+            if inspect.iscoroutine(self._hook_result) and not awaitable:
+                self._hook_result.close()
+                raise TypeError("an async on_timeout needs `async with budget(...)`") from error
+        return error
+
+    def _close(self, error: BaseException | None = None) -> None:
+        parent = self.parent
+        if parent is not None and (self.name is not None or self.tally is not None):
+            reports.tell_parent(self, parent)
+        if self.traced:
+            reports.closed(self, error)
+
+    def _unlink(self) -> None:
+        for timer in (self._idle_timer, self._slow_timer):
+            if timer is not None:
+                timer.cancel()
+        if self.parent is not None and self.parent._children and not self._children:
+            self.parent._children.discard(self)
+
+    def _disarm(self) -> None:
+        """After misuse: the task that entered it is still inside its scope, and must not be cancelled for it."""
+        self._unlink()
+        self.seconds, self.share, self.reserve, self.idle = inf, None, 0.0, None
+        self.deadline = inf if self.parent is None else self.parent.deadline + self._skew
+        if self.clock is not None:
+            self.clock.live.pop(self, None)
+        if self._scope is not None and find_clock() is self.clock:
+            self._scope.deadline = inf
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from leaves(inner)
+    else:
+        yield error

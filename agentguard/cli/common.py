@@ -1,0 +1,33 @@
+"""Options and output that every command shares."""
+
+import json
+import re
+from typing import Any
+
+import click
+
+EXIT_INCOMPLETE = 1
+"""The command worked, and found or left something unfinished."""
+EXIT_ERROR = 2
+EXIT_INTERRUPTED = 130
+
+store_option = click.option(
+    "--store", metavar="URL", help="The store. [default: $AGENTGUARD_STORE, else SQLite under ./.agentguard/]"
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False))
+
+
+def console(*, stderr: bool = False) -> Any:
+    """A rich console that reads no markup in what it is given."""
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def plain(text: str) -> str:
+    """Users' text with its control characters spelled out, so that it cannot drive the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)

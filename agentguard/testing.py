@@ -1,0 +1,84 @@
+"""A virtual clock: test an hour of timeouts in milliseconds."""
+
+import asyncio
+import selectors
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, TypeVarTuple
+
+from agentguard import _options
+from agentguard._options import Seconds
+
+__all__ = ["run"]
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+def run(main: Callable[[*Args], Awaitable[T]], *args: *Args, patience: Seconds = 5) -> T:
+    """Run ``main(*args)`` on an asyncio loop whose clock starts at 0 and jumps ahead whenever every task is waiting.
+
+    Threads, processes, guarded requests and store writes are real. While one is under way the clock goes no faster
+    than real time, and stands still if it finishes first. After ``patience`` real seconds it counts as hung, and
+    the clock jumps again.
+    """
+    if not callable(main):
+        raise TypeError("main must be an async function: pass main, not main()")
+    seconds = _options.seconds("patience", patience)
+
+    async def call() -> T:
+        return await main(*args)
+
+    with asyncio.Runner(loop_factory=lambda: _VirtualLoop(seconds)) as runner:
+        return runner.run(call())
+
+
+class _JumpingSelector(selectors.DefaultSelector):
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = 0.0
+        self.holds: dict[object, float] = {}
+        """Real work under way, and the real time at which we stop waiting for it."""
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout is None or timeout <= 0:
+            return super().select(timeout)
+        patience = max(self.holds.values(), default=0.0) - time.monotonic()
+        ready = super().select(max(0.0, min(timeout, patience)))
+        if not ready:
+            self.now += timeout
+        return ready
+
+
+class _VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self, patience: float) -> None:
+        self._jumper = _JumpingSelector()
+        self._patience = patience
+        super().__init__(self._jumper)
+
+    def time(self) -> float:
+        return self._jumper.now
+
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
+        def on_time() -> None:
+            # The jump is a sum of floats, and may land just short.
+            self._jumper.now = max(self._jumper.now, when)
+            callback(*args)
+
+        return super().call_at(when, on_time, context=context)
+
+    @contextmanager
+    def real_work(self) -> Iterator[None]:
+        hold = object()
+        self._jumper.holds[hold] = time.monotonic() + self._patience
+        try:
+            yield
+        finally:
+            del self._jumper.holds[hold]
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":  # type: ignore[override]
+        future = super().run_in_executor(executor, func, *args)
+        self._jumper.holds[future] = time.monotonic() + self._patience
+        future.add_done_callback(self._jumper.holds.pop)
+        return future
