@@ -134,7 +134,7 @@ def find_clock() -> Clock | None:
     """The clock of this thread's event loop, if one is running."""
     kind: Callable[[Any], Clock]
     try:
-        loop: object = _running_loop()
+        loop: Any = _running_loop()
         kind = _AsyncioClock
     except RuntimeError:
         trio = sys.modules.get("trio")

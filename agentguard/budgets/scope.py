@@ -64,7 +64,6 @@ class Budget:
     cut_by: "Budget | None" = None
     overran = False
     refused = False
-    last_beat = 0.0
     span: spans.Span | None = None
     tally: timings.Tally | None = None
     _prefix = ""
@@ -167,7 +166,7 @@ class Budget:
             self.adopt(self.adaptive.allow(self._work()))
         if clock is not None:
             self.now = clock.now
-        now = self.started = self.now()
+        now = self.started = self.last_beat = self.now()
 
         deadline = now + self.seconds
         if parent is not None:
@@ -195,7 +194,6 @@ class Budget:
             if not clock.watched:
                 watchdog.watch(clock)
         if self.movable:
-            self.last_beat = now
             self._watch_idle()
             self._watch_slow()
         self._token = current.set(self)
