@@ -1,0 +1,181 @@
+"""Which classes a stored name may stand for: those in a function's annotations, and registered ones."""
+
+import functools
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar, overload
+
+from agentguard import _options
+from agentguard.stores.codec.forms import form_of
+
+T = TypeVar("T")
+
+_MAIN = ("__main__", "__mp_main__")
+_FROM_SCRIPT = "*"
+# Everything descends from something in these, so naming one of their classes says nothing about its subclasses.
+_TOO_GENERAL = ("builtins", "abc", "collections", "collections.abc", "types", "typing", "typing_extensions")
+
+
+class Converter(NamedTuple):
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+registered: dict[type, Converter | None] = {}
+
+
+@functools.cache
+def _script_module(main: str) -> str:
+    """The name that the running script has when it is imported."""
+    script = sys.modules.get(main)
+    if spec := getattr(script, "__spec__", None):
+        return str(spec.name)
+    file = getattr(script, "__file__", None)
+    if not file:
+        return "__main__"
+    folder, name = os.path.split(os.path.splitext(os.path.abspath(file))[0])
+    while os.path.exists(os.path.join(folder, "__init__.py")) and os.path.basename(folder):
+        folder, package = os.path.split(folder)
+        name = f"{package}.{name}"
+    return name
+
+
+def class_name(cls: type) -> str:
+    module = _script_module(cls.__module__) if cls.__module__ in _MAIN else cls.__module__
+    return f"{module}:{cls.__qualname__}"
+
+
+def stored_name(cls: type) -> str:
+    return _FROM_SCRIPT + class_name(cls) if cls.__module__ in _MAIN else class_name(cls)
+
+
+def shown(name: str) -> str:
+    return name.removeprefix(_FROM_SCRIPT).replace(":", ".")
+
+
+class KnownTypes:
+    """The classes that one function's values may be made of, besides the registered ones."""
+
+    __slots__ = ("_function", "_named", "_related")
+
+    def __init__(self, function: Callable[..., Any] | None = None) -> None:
+        self._function = function
+        self._named: dict[str, type] = {}
+        self._related: dict[str, type] = {}
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "KnownTypes":
+        """Know the classes that ``function``'s annotations lead to. They are read when one is first needed."""
+        return cls(function)
+
+    def _roots(self) -> Iterable[tuple[Any, Any]]:
+        from agentguard.stores.codec import annotations
+
+        if self._function is None:
+            return [(cls, {}) for cls in reversed(list(registered))]
+        return annotations.of_function(self._function)
+
+    def _search(self, *, subclasses: bool) -> dict[str, type]:
+        # A class made by the function's own body does not exist in a process that replays instead of calling it.
+        own = f"{getattr(self._function, '__qualname__', '')}.<locals>."
+        found: dict[str, type] = {}
+        for cls in _reachable(self._roots(), subclasses):
+            if not cls.__qualname__.startswith(own):
+                found.setdefault(class_name(cls), cls)
+        return found
+
+
+_registry = KnownTypes()
+
+
+def find(name: str, types: KnownTypes | None, *, afresh: bool = False) -> type | None:
+    """Return the known class that a stored name stands for. Nothing is imported."""
+    plain = name.removeprefix(_FROM_SCRIPT)
+    sources = (_registry,) if types is None else (types, _registry)
+    for source in sources:
+        if afresh or not source._named:
+            source._named = source._search(subclasses=False)
+        if plain in source._named:
+            return source._named[plain]
+    for source in sources:
+        if afresh or not source._related:
+            source._related = source._search(subclasses=True)
+        if plain in source._related:
+            return source._related[plain]
+    if not afresh:  # Classes may have been defined since the last search.
+        return find(name, types, afresh=True)
+    # A script has no one module name: it may be imported under another, or run from a copy.
+    alike = {
+        cls
+        for source in sources
+        for cls in source._related.values()
+        if cls.__qualname__ == name.partition(":")[2] and (name != plain or cls.__module__ in _MAIN)
+    }
+    return alike.pop() if len(alike) == 1 else None
+
+
+def _reachable(roots: Iterable[tuple[Any, Any]], subclasses: bool) -> Iterator[type]:
+    """Classes nearest first, and of two subclasses with one name the newer first."""
+    from agentguard.stores.codec import annotations
+
+    waiting = deque(roots)
+    seen: dict[object, object] = {}
+    while waiting:
+        annotation, scope = item = waiting.popleft()
+        text = getattr(annotation, "__forward_arg__", annotation)
+        key = (text, id(scope)) if isinstance(text, str) else id(annotation)
+        if key in seen:
+            continue
+        seen[key] = item  # Keeps it alive, so that its id is not given to another.
+        if not isinstance(annotation, type):
+            waiting += annotations.inside(annotation, scope)
+        elif annotation.__module__ not in _TOO_GENERAL or annotation in registered or _is_made(annotation):
+            yield annotation
+            waiting += annotations.of_class(annotation).values()
+            if subclasses and not form_of(annotation):
+                waiting += ((child, scope) for child in reversed(type.__subclasses__(annotation)))
+
+
+def _is_made(cls: type) -> bool:
+    """``make_dataclass`` and ``types.new_class`` give their classes the name of a standard module."""
+    return cls.__module__ in ("types", "abc") and getattr(sys.modules[cls.__module__], cls.__name__, None) is not cls
+
+
+@overload
+def register_type(
+    cls: type[T], /, *, encode: Callable[[T], Any] | None = None, decode: Callable[[Any], T] | None = None
+) -> type[T]: ...
+@overload
+def register_type(
+    *, encode: Callable[[Any], Any] | None = None, decode: Callable[[Any], Any] | None = None
+) -> Callable[[type[T]], type[T]]: ...
+def register_type(cls: Any = None, /, *, encode: Any = None, decode: Any = None) -> Any:
+    """Let values of a class be saved by any step, whatever its annotations say. Also works as a decorator.
+
+    Without functions, an instance is saved by its attributes. Otherwise ``encode(instance)`` gives any value that can
+    be saved, and ``decode(value)`` makes the instance again.
+    """
+    from agentguard.stores.codec import instances
+
+    if (encode is None) != (decode is None):
+        raise TypeError("encode and decode must be given together")
+    if encode is not None:
+        _options.function("encode", encode)
+        _options.function("decode", decode)
+    if cls is None:
+        return functools.partial(register_type, encode=encode, decode=decode)
+    if not isinstance(cls, type):
+        raise TypeError(f"register_type needs a class, not an instance of {type(cls).__name__}")
+    if form_of(cls) or cls in (type(None), bool, float, str, bytes, list):
+        if encode is not None:
+            raise ValueError(f"encode cannot be given for {cls.__name__}, which already has a stored form")
+        return cls
+    if encode is None and not instances.can_take_apart(cls):
+        raise TypeError(f"{cls.__qualname__} keeps state outside its attributes, so it needs encode= and decode=")
+    registered.pop(cls, None)
+    registered[cls] = Converter(encode, decode) if encode else None
+    _registry._named, _registry._related = {}, {}
+    instances.layout_of.cache_clear()
+    return cls
