@@ -1,0 +1,197 @@
+"""Starts processes whose trees end when we say so, or when we die."""
+
+import marshal
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from agentguard.budgets.clock import Clock
+from agentguard.budgets.environment import DEADLINE
+from agentguard.isolation import trees
+from agentguard.isolation.trees import MARKS, Tree
+
+WATCHER_IDLE_SECONDS = 1.0
+
+_APART: dict[str, Any]
+if sys.platform == "win32":
+    _APART = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+else:
+    _APART = {"start_new_session": True}
+
+
+class _Watcher:
+    """Our end of watcher.py, which runs while there is something to watch."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.pipe: int | None = None
+        self.watched: dict[str, tuple[float, int, str]] = {}
+        self.last_used = 0.0
+
+    def tell(self, mark: str, entry: tuple[float, int, str] | None) -> None:
+        with self.lock:
+            self.last_used = time.monotonic()
+            if entry is None:
+                self.watched.pop(mark, None)
+            else:
+                self.watched[mark] = entry
+            if self.pipe is not None:
+                try:
+                    os.write(self.pipe, marshal.dumps((mark, entry)))
+                except OSError:
+                    self.close()
+            self._start_if_needed()
+
+    def _start_if_needed(self) -> None:
+        if self.pipe is not None or not self.watched:
+            return
+        here = os.path.dirname(os.path.abspath(__file__))
+        libraries = os.path.dirname(os.path.dirname(psutil.__file__))
+        theirs, ours = os.pipe()
+        try:
+            process = subprocess.Popen(
+                [sys.executable, "-S", "-P", os.path.join(here, "watcher.py"), here, libraries],
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd=os.path.abspath(os.sep),
+                env={**os.environ, MARKS: trees.WATCHER},
+                **_APART,
+            )
+        except BaseException:
+            os.close(ours)
+            raise
+        finally:
+            os.close(theirs)
+        self.pipe, self.process = ours, process
+        for item in self.watched.items():
+            os.write(ours, marshal.dumps(item))
+        threading.Thread(target=self._keep, args=(process,), name="agentguard-watcher", daemon=True).start()
+
+    def _keep(self, process: "subprocess.Popen[bytes]") -> None:
+        """Retire it when idle, and replace it if it is killed."""
+        while True:
+            time.sleep(WATCHER_IDLE_SECONDS / 4)
+            with self.lock:
+                if self.process is not process or self.pipe is None:
+                    break
+                idle = not self.watched and time.monotonic() - self.last_used > WATCHER_IDLE_SECONDS
+                if idle or process.poll() is not None:
+                    self.close()
+                    self._start_if_needed()
+                    break
+        process.wait()
+
+    def close(self) -> None:
+        if self.pipe is not None:
+            os.close(self.pipe)
+            self.pipe = None
+
+
+_watcher = _Watcher()
+_roots: set[int] = set()
+
+
+class Child:
+    """A process, all that it starts, and perhaps a folder, which it makes and which goes with it."""
+
+    def __init__(self, command: Any, env: Mapping[Any, Any], *, folder: str = "", **options: Any) -> None:
+        self.folder = folder
+        self.tree = tree = Tree(os.urandom(8).hex(), time.time(), others=_roots)
+        marks = f"{os.environ.get(MARKS, '')} {tree.mark}".lstrip()
+        # Told first, so that there is no moment at which our death would leave the child behind.
+        _watcher.tell(tree.mark, (tree.born, 0, folder))
+        try:
+            if folder:
+                os.mkdir(folder, 0o700)
+            self.process = subprocess.Popen(command, env={**env, native(MARKS): marks}, **_APART, **options)
+        except BaseException:
+            self.release()
+            raise
+        tree.root = self.process.pid
+        _roots.add(tree.root)
+        _watcher.tell(tree.mark, (tree.born, tree.root, folder))
+
+    def end(self, *, escaped: bool = True) -> None:
+        """Blocks for the grace at most, unless something survives KILL."""
+        trees.end([self.tree], escaped=escaped, reap=self.process.poll)
+
+    def release(self) -> None:
+        """Remove its folder and stop watching it."""
+        if self.folder:
+            remove_folder(self.folder)
+        _roots.discard(self.tree.root)
+        _watcher.tell(self.tree.mark, None)
+
+
+async def see_through(clock: Clock, work: Callable[[], object]) -> None:
+    """Wait for blocking clean-up, shielded. A native cancellation ends the wait, but not the work."""
+    done = clock.flag()
+
+    def run() -> None:
+        try:
+            work()
+        finally:
+            clock.call_soon(done.set)
+
+    try:
+        threading.Thread(target=run, name="agentguard-ending", daemon=True).start()
+    except RuntimeError:  # No more threads are to be had.
+        work()
+        return
+    with clock.scope(shield=True), clock.real_work():
+        await done.wait()
+
+
+def remove_folder(folder: str) -> None:
+    try:
+        os.rmdir(folder)
+    except OSError:
+        shutil.rmtree(folder, ignore_errors=True)
+        # What is left lies in read-only folders.
+        for parent, names, _ in os.walk(folder):
+            for path in (os.path.join(parent, name) for name in names):
+                with suppress(OSError):
+                    if not os.path.islink(path):
+                        os.chmod(path, 0o700)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+if sys.platform == "win32":
+    native = os.fsdecode
+
+    def environment() -> dict[Any, Any]:
+        return dict(os.environ)
+
+else:
+    import posix
+
+    native = os.fsencode
+
+    def environment() -> dict[Any, Any]:
+        """A copy of ``os.environ`` with ``native`` strings: this takes a hundredth of the time of decoding it."""
+        return posix.environ.copy()
+
+
+def without_deadline(variables: dict[Any, Any]) -> dict[Any, Any]:
+    variables.pop(native(DEADLINE), None)
+    return variables
+
+
+def _forget() -> None:
+    global _watcher
+    _watcher.close()  # Or the watcher would not see our parent die.
+    _watcher = _Watcher()
+    _roots.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)
