@@ -1,7 +1,7 @@
 """One attempt, as history remembers it."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 Features = Mapping[str, float | str | bool | None]
 
@@ -38,3 +38,20 @@ class HistoryRow(NamedTuple):
     """Seconds spent waiting for a slot of ``pool``."""
     hedged: bool = False
     """Whether this was the extra attempt of a hedge."""
+
+
+Columns = Mapping[str, Sequence[Any]]
+"""Many rows: for each field of ``HistoryRow``, its values."""
+
+OUTCOMES = ("ok", "error", "timeout", "cancelled")
+FINISHED = ("ok", "error")
+FALSE_KILL = "false_kill"
+"""The ``cause`` of a row that corrects a timeout: the run was healthy, and was cut after ``limit`` seconds."""
+
+
+def as_columns(rows: Sequence[HistoryRow]) -> Columns:
+    return dict(zip(HistoryRow._fields, zip(*rows, strict=True), strict=True))
+
+
+def as_rows(columns: Columns) -> Iterator[HistoryRow]:
+    return map(HistoryRow._make, zip(*(columns[field] for field in HistoryRow._fields), strict=True))

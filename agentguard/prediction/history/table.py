@@ -1,0 +1,48 @@
+"""Stored rows as numpy columns, for questions about all of them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from agentguard.prediction.history import archive
+from agentguard.prediction.history.arrays import Floats, Indexes, Labels, labels, narrowed, numbers
+from agentguard.prediction.history.log import history_for
+from agentguard.prediction.history.rows import HistoryRow, as_rows
+from agentguard.prediction.history.segments import Part
+from agentguard.stores.protocol import Store
+
+
+class Table:
+    """All of a store's history at one moment, in the order it was stored. Columns are unpacked on first use."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = parts
+        self._numbers: dict[str, Floats] = {}
+        self._labels: dict[str, Labels] = {}
+
+    @classmethod
+    def load(cls, store: Store) -> "Table":
+        history_for(store).flush()
+        return cls(list(archive.scan(store)))
+
+    def __len__(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+    def numbers(self, field: str) -> Floats:
+        """Return a numeric field of ``HistoryRow``, with NaN for none."""
+        if field not in self._numbers:
+            self._numbers[field] = numbers(self.parts, field)
+        return self._numbers[field]
+
+    def labels(self, field: str) -> Labels:
+        """Return a text field of ``HistoryRow``."""
+        if field not in self._labels:
+            self._labels[field] = labels(self.parts, field)
+        return self._labels[field]
+
+    def rows(self, indexes: Indexes) -> list[HistoryRow]:
+        """Return the rows at some indexes, in the order given."""
+        ascending, places = np.unique(indexes, return_inverse=True)
+        parts = narrowed(self.parts, ascending)
+        rows = [row for segment, positions in parts for row in as_rows(segment.read(positions))]
+        return [rows[place] for place in places]
