@@ -2,20 +2,18 @@
 
 import marshal
 import os
-import shutil
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import psutil
 
 from agentguard.budgets.clock import Clock
-from agentguard.budgets.environment import DEADLINE
 from agentguard.isolation import trees
+from agentguard.isolation.surroundings import native, remove_folder
 from agentguard.isolation.trees import MARKS, Tree
 
 WATCHER_IDLE_SECONDS = 1.0
@@ -106,13 +104,13 @@ class Child:
     def __init__(self, command: Any, env: Mapping[Any, Any], *, folder: str = "", **options: Any) -> None:
         self.folder = folder
         self.tree = tree = Tree(os.urandom(8).hex(), time.time(), others=_roots)
-        marks = f"{os.environ.get(MARKS, '')} {tree.mark}".lstrip()
+        self.marks = {native(MARKS): native(f"{os.environ.get(MARKS, '')} {tree.mark}".lstrip())}
         # Told first, so that there is no moment at which our death would leave the child behind.
         _watcher.tell(tree.mark, (tree.born, 0, folder))
         try:
             if folder:
                 os.mkdir(folder, 0o700)
-            self.process = subprocess.Popen(command, env={**env, native(MARKS): marks}, **_APART, **options)
+            self.process = subprocess.Popen(command, env={**env, **self.marks}, **_APART, **options)
         except BaseException:
             self.release()
             raise
@@ -149,41 +147,6 @@ async def see_through(clock: Clock, work: Callable[[], object]) -> None:
         return
     with clock.scope(shield=True), clock.real_work():
         await done.wait()
-
-
-def remove_folder(folder: str) -> None:
-    try:
-        os.rmdir(folder)
-    except OSError:
-        shutil.rmtree(folder, ignore_errors=True)
-        # What is left lies in read-only folders.
-        for parent, names, _ in os.walk(folder):
-            for path in (os.path.join(parent, name) for name in names):
-                with suppress(OSError):
-                    if not os.path.islink(path):
-                        os.chmod(path, 0o700)
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-if sys.platform == "win32":
-    native = os.fsdecode
-
-    def environment() -> dict[Any, Any]:
-        return dict(os.environ)
-
-else:
-    import posix
-
-    native = os.fsencode
-
-    def environment() -> dict[Any, Any]:
-        """A copy of ``os.environ`` with ``native`` strings: this takes a hundredth of the time of decoding it."""
-        return posix.environ.copy()
-
-
-def without_deadline(variables: dict[Any, Any]) -> dict[Any, Any]:
-    variables.pop(native(DEADLINE), None)
-    return variables
 
 
 def _forget() -> None:

@@ -13,10 +13,11 @@ from agentguard._options import Seconds
 from agentguard.budgets.clock import Clock, loop_clock
 from agentguard.budgets.environment import child_environment
 from agentguard.budgets.scope import Budget
-from agentguard.isolation.children import Child, environment, native, see_through, without_deadline
+from agentguard.isolation.children import Child, see_through
 from agentguard.isolation.output import Output, OutputTooLarge
 from agentguard.isolation.pipes import Ends, Reader, Watch, Writer
 from agentguard.isolation.stalls import watch_for_stall
+from agentguard.isolation.surroundings import environment, native, without_deadline
 
 MAX_OUTPUT = 64 << 20
 LINGER = 0.1

@@ -36,7 +36,9 @@ class Output:
         start = len(self._both)
         kept = data[: self._cap - start]
         if len(kept) < len(data) and not self.dropped:
-            log.warning("a command in %r passed max_output (%d bytes): the rest is dropped", self._scope.path, self._cap)
+            log.warning(
+                "a command in %r passed max_output (%d bytes): the rest is dropped", self._scope.path, self._cap
+            )
         self.dropped += len(data) - len(kept)
         self._both += kept
         size = len(self._both)

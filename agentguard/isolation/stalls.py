@@ -37,7 +37,9 @@ def watch_for_stall(tree: Tree, scope: Budget, seconds: float) -> threading.Even
             if abs(usage.cpu - before.cpu) > IDLE_CPU * seconds or usage.io != before.io or _gpu_is_busy():
                 before, since = usage, now
             elif now - since >= seconds:
-                if not any(count != before.wakeups.get(pid) and _is_online(pid) for pid, count in usage.wakeups.items()):
+                if not any(
+                    count != before.wakeups.get(pid) and _is_online(pid) for pid, count in usage.wakeups.items()
+                ):
                     if not stop.is_set():
                         scope.expire("stalled")
                     return

@@ -1,0 +1,44 @@
+"""The environment and folders of a child process. Light enough for a worker to import as it starts."""
+
+import os
+import shutil
+import sys
+from contextlib import suppress
+from typing import Any
+
+from agentguard.budgets.environment import DEADLINE
+
+
+def remove_folder(folder: str) -> None:
+    try:
+        os.rmdir(folder)
+    except OSError:
+        shutil.rmtree(folder, ignore_errors=True)
+        # What is left lies in read-only folders.
+        for parent, names, _ in os.walk(folder):
+            for path in (os.path.join(parent, name) for name in names):
+                with suppress(OSError):
+                    if not os.path.islink(path):
+                        os.chmod(path, 0o700)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+if sys.platform == "win32":
+    native = os.fsdecode
+
+    def environment() -> dict[Any, Any]:
+        return dict(os.environ)
+
+else:
+    import posix
+
+    native = os.fsencode
+
+    def environment() -> dict[Any, Any]:
+        """A copy of ``os.environ`` with ``native`` strings: this takes a hundredth of the time of decoding it."""
+        return posix.environ.copy()
+
+
+def without_deadline(variables: dict[Any, Any]) -> dict[Any, Any]:
+    variables.pop(native(DEADLINE), None)
+    return variables
