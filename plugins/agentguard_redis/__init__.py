@@ -1,0 +1,13 @@
+"""A store on a Redis server, for ``redis://`` and ``rediss://`` URLs."""
+
+from agentguard import needs_extra
+from agentguard.stores import Store
+
+__all__ = ["open_store"]
+
+
+def open_store(url: str) -> Store:
+    """Return the store at ``redis://[user:password@]host[:port][/db]``. It connects when it is first used."""
+    with needs_extra("redis"):
+        from agentguard_redis.store import RedisStore
+    return RedisStore(url)

@@ -85,7 +85,8 @@ class SQLiteStore(Blobs):
                     raise run_held(run_id, holder)
             connection.execute(
                 "INSERT INTO runs (run_id, token, owner, expires, finished, updated_at) VALUES (?1, ?2, ?3, ?4, 0, ?5)"
-                " ON CONFLICT (run_id) DO UPDATE SET token = ?2, owner = ?3, expires = ?4, finished = 0, updated_at = ?5",
+                " ON CONFLICT (run_id)"
+                " DO UPDATE SET token = ?2, owner = ?3, expires = ?4, finished = 0, updated_at = ?5",
                 (run_id, lease.token, owner, now + seconds, now),
             )
         return lease
