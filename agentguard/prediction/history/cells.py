@@ -3,13 +3,16 @@
 import math
 import re
 from datetime import UTC, datetime
+from urllib.parse import quote, unquote
 
 from agentguard.prediction.history.rows import OUTCOMES
+
+FEATURE_PREFIX = "f_"
 
 _UNKNOWN = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n"))
 _FLAGS = {"true": True, "false": False}
 _YEAR_FIRST = re.compile(r"^(\d{4})[/.](\d\d)[/.](\d\d)")
-_FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r\n])")
+_FORMULA_OR_PADDED = re.compile(r"'*[=+\-@\s]|.*\s\Z", re.DOTALL)
 _YEAR_3000 = 32_503_680_000
 
 
@@ -80,12 +83,21 @@ def outcome(cell: str) -> str:
 
 def text(cell: str) -> str:
     """Undo ``guarded``."""
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+    return cell[1:] if cell.startswith("'") and _FORMULA_OR_PADDED.match(cell) else cell
 
 
 def guarded(value: str) -> str:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    return "'" + value if _FORMULA.match(value) else value
+    """Put an apostrophe before text that a spreadsheet would run as a formula, or that reading would trim."""
+    return "'" + value if _FORMULA_OR_PADDED.match(value) else value
+
+
+def feature_heading(name: str) -> str:
+    """A header is one line, and its cells are trimmed."""
+    return FEATURE_PREFIX + re.sub(r"[%\r\n]|\s\Z", lambda match: quote(match[0]), name)
+
+
+def feature_name(heading: str) -> str:
+    return unquote(heading.removeprefix(FEATURE_PREFIX))
 
 
 def feature(cell: str) -> float | str | bool | None:
@@ -110,4 +122,4 @@ def feature_cell(value: float | str | bool | None) -> str:
 
 def _needs_apostrophe(value: str) -> bool:
     bare = value.lstrip("'")
-    return bool(_FORMULA.match(bare)) or feature(bare) != bare
+    return bool(_FORMULA_OR_PADDED.match(bare)) or feature(bare) != bare

@@ -11,7 +11,6 @@ from agentguard.prediction.history import cells
 from agentguard.prediction.history.rows import Columns, Features, HistoryRow
 
 LONGEST_LINE = 1 << 20
-FEATURE_PREFIX = "f_"
 
 LAYOUT: dict[str, tuple[str, Callable[[str], Any]]] = {
     "started_at": ("started_at", cells.moment),
@@ -63,10 +62,10 @@ def read_csv(first: str, number: int, text: IO[str]) -> Iterator[Columns]:
 
 def _column_name(heading: str) -> str:
     heading = heading.strip()
-    if heading.startswith(FEATURE_PREFIX):
+    if heading.startswith(cells.FEATURE_PREFIX):
         return heading
     name = re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", heading)).strip("_").lower()
-    return name if name in LAYOUT or name.startswith(FEATURE_PREFIX) else ""
+    return name if name in LAYOUT or name.startswith(cells.FEATURE_PREFIX) else ""
 
 
 def _find_header(lines: Iterator[str], start: int) -> tuple[int, str, list[str]]:
@@ -137,14 +136,14 @@ def _parse(table: Mapping[str, Sequence[str]], numbers: list[int], *, decimal_co
         try:
             for cell in values:
                 if content := cell.strip():
-                    values[cell] = read(content)
+                    values[cell] = read(cell if cell[0] == "'" else content)
                 elif name in _REQUIRED:
                     raise ValueError("it is required")
         except ValueError as error:
             shown = repr(cell[:60]) if cell.strip() else "empty"
             problems.append((numbers[spelled.index(cell)], f"{name} is {shown}: {error}"))
         if field == "features":
-            features[name.removeprefix(FEATURE_PREFIX)] = list(map(values.__getitem__, spelled))
+            features[cells.feature_name(name)] = list(map(values.__getitem__, spelled))
         else:
             columns[field] = list(map(values.__getitem__, spelled))
     if problems:

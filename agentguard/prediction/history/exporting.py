@@ -7,7 +7,7 @@ from typing import IO, Any
 import numpy as np
 
 from agentguard.prediction.history import arrays, cells
-from agentguard.prediction.history.csv_files import FEATURE_PREFIX, LAYOUT
+from agentguard.prediction.history.csv_files import LAYOUT
 from agentguard.prediction.history.segments import NUMBERS, Part, merge
 from agentguard.prediction.history.table import Table
 
@@ -21,7 +21,7 @@ def export_csv(table: Table, out: IO[str], *, task: str | None = None) -> int:
         order = order[table.labels("task").among(task)[order]]
     features = sorted({name for part in table.parts for name in part.segment.feature_names()})
     writer = csv.writer(out)
-    writer.writerow([*LAYOUT, *(FEATURE_PREFIX + name for name in features)])
+    writer.writerow([*LAYOUT, *map(cells.feature_heading, features)])
     for start in range(0, len(order), _BATCH):
         ascending, places = np.unique(order[start : start + _BATCH], return_inverse=True)
         batch = Part(merge(arrays.narrowed(table.parts, ascending)), places.tolist())
