@@ -1,0 +1,27 @@
+"""``guard``: the one line that holds an httpx or httpx2 client to the current budget."""
+
+from functools import partial
+from typing import TypeVar
+
+from agentguard.http.internals import library_of, wrap_transports
+from agentguard.http.transports import AsyncTransport, SyncTransport
+
+Client = TypeVar("Client")
+
+
+def guard(client: Client) -> Client:
+    """Bound every exchange of an httpx or httpx2 client, async or sync, by the current budget, and return it.
+
+    Expiry closes the connection and raises the budget's ``BudgetExceeded``. Requests carry the time left and the
+    trace, and chunks count as heartbeats. Outside any budget the client behaves as before.
+    """
+    library = library_of(client, "httpx", "httpx2")
+    if library is None or not isinstance(client, library.Client | library.AsyncClient):
+        given = f"the class {client.__name__}" if isinstance(client, type) else type(client).__name__
+        raise TypeError(
+            f"client must be an httpx or httpx2 Client or AsyncClient, not {given}. "
+            "For an SDK, guard its HTTP client: OpenAI(http_client=guard(DefaultHttpxClient()))"
+        )
+    kind = AsyncTransport if isinstance(client, library.AsyncClient) else SyncTransport
+    wrap_transports(client, partial(kind, library=library))
+    return client

@@ -1,0 +1,84 @@
+"""Blocking waits that end with the current budget, where no cancel scope can end them."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from agentguard.budgets import Budget
+
+T = TypeVar("T")
+
+POLL_SECONDS = 0.05
+"""How soon a blocked thread notices that its deadline was brought forward."""
+LONGEST = 86_400.0
+"""Sockets and locks refuse an infinite timeout."""
+_SHORTEST = 1e-4  # Zero would make a socket non-blocking.
+
+
+def spent(budget: Budget) -> Budget | None:
+    """The budget whose time is up, if any is."""
+    if budget.until_expiry() > 0:
+        return None
+    if budget.blame() is None:
+        # An idle timer is due, but its loop has not run it. We may be what blocks that loop.
+        for outer in budget.lineage():
+            if outer.idle is not None and outer.ended is None and outer.now() >= outer.last_beat + outer.idle:
+                outer.expire("idle")
+    return budget.blame()
+
+
+def capped(budget: Budget, timeout: float | None) -> float:
+    """A timeout for a wait that cannot be taken up again."""
+    return max(_SHORTEST, min(LONGEST if timeout is None else timeout, budget.remaining))
+
+
+def patiently(budget: Budget, timeout: float | None, attempt: Callable[[float], T], timed_out: type[Exception]) -> T:
+    """Call ``attempt(seconds)`` until it stops raising ``timed_out``, or ``timeout`` or the budget has run out."""
+    give_up_at = math.inf if timeout is None else time.monotonic() + timeout
+    while True:
+        began, seconds = budget.now(), budget.until_expiry()
+        if seconds <= 0 and spent(budget):
+            raise timed_out("timed out")
+        seconds = min(seconds, POLL_SECONDS if budget.movable else LONGEST)
+        own = give_up_at - time.monotonic()
+        try:
+            return attempt(max(_SHORTEST, min(seconds, own)))
+        except timed_out:
+            if own <= seconds:
+                raise
+            if budget.clock is not None and budget.clock.virtual and budget.now() == began:
+                budget.binding().expire()  # A virtual clock stands still while its own thread is blocked.
+
+
+def aside(budget: Budget, call: Callable[[], T], discard: Callable[[T], object], timed_out: type[Exception]) -> T:
+    """Make a call that cannot be interrupted in a thread, and leave it behind if the budget runs out."""
+    results: list[T] = []
+    errors: list[BaseException] = []
+    done, settled = threading.Event(), threading.Lock()
+
+    def run() -> None:
+        try:
+            results.append(call())
+        except BaseException as error:
+            errors.append(error)
+        done.set()
+        if results and not settled.acquire(blocking=False):
+            discard(results[0])
+
+    def wait(seconds: float) -> None:
+        if not done.wait(seconds):
+            raise timed_out("timed out")
+
+    threading.Thread(target=run, name="agentguard-connect", daemon=True).start()
+    try:
+        patiently(budget, None, wait, timed_out)
+    except BaseException:
+        # Whichever of the two comes second discards the result.
+        if not settled.acquire(blocking=False):
+            discard(results[0])
+        raise
+    if errors:
+        raise errors.pop()
+    return results[0]
