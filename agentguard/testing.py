@@ -19,9 +19,9 @@ Args = TypeVarTuple("Args")
 def run(main: Callable[[*Args], Awaitable[T]], *args: *Args, patience: Seconds = 5) -> T:
     """Run ``main(*args)`` on an asyncio loop whose clock starts at 0 and jumps ahead whenever every task is waiting.
 
-    Threads, processes, guarded requests and store writes are real. While one is under way the clock goes no faster
-    than real time, and stands still if it finishes first. After ``patience`` real seconds it counts as hung, and
-    the clock jumps again.
+    Threads, processes and guarded requests are real. While one is under way the clock goes no faster than real
+    time, and stands still if it finishes first. After ``patience`` real seconds it counts as hung, and the clock
+    jumps again. Saving a step takes no virtual time.
     """
     if not callable(main):
         raise TypeError("main must be an async function: pass main, not main()")
@@ -40,12 +40,14 @@ class _JumpingSelector(selectors.DefaultSelector):
         self.now = 0.0
         self.holds: dict[object, float] = {}
         """Real work under way, and the real time at which we stop waiting for it."""
+        self.freezes: dict[object, float] = {}
+        """The same for work during which the clock stands still."""
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         if timeout is None or timeout <= 0:
             return super().select(timeout)
-        patience = max(self.holds.values(), default=0.0) - time.monotonic()
-        ready = super().select(max(0.0, min(timeout, patience)))
+        held, frozen = (max(work.values(), default=0.0) - time.monotonic() for work in (self.holds, self.freezes))
+        ready = super().select(max(0.0, frozen, min(timeout, held)))
         if not ready:
             self.now += timeout
         return ready
@@ -69,13 +71,13 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
         return super().call_at(when, on_time, context=context)
 
     @contextmanager
-    def real_work(self) -> Iterator[None]:
-        hold = object()
-        self._jumper.holds[hold] = time.monotonic() + self._patience
+    def real_work(self, takes_no_time: bool) -> Iterator[None]:
+        hold, holds = object(), self._jumper.freezes if takes_no_time else self._jumper.holds
+        holds[hold] = time.monotonic() + self._patience
         try:
             yield
         finally:
-            del self._jumper.holds[hold]
+            del holds[hold]
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":  # type: ignore[override]
         future = super().run_in_executor(executor, func, *args)

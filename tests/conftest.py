@@ -43,3 +43,28 @@ def program():
         return path
 
     return find
+
+
+@pytest.fixture
+def events():
+    """The events emitted during the test."""
+    from agentguard import subscribe
+
+    seen = []
+    with subscribe(seen.append):
+        yield seen
+
+
+@pytest.fixture
+def spans(monkeypatch):
+    """A function that lists the spans ended so far. The provider is gone again after the test."""
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+    exporter = InMemorySpanExporter()
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", provider)
+    return exporter.get_finished_spans

@@ -52,8 +52,11 @@ class Clock:
     def is_running(self, task: Any) -> bool:
         raise NotImplementedError
 
-    def real_work(self) -> AbstractContextManager[object]:
-        """Wrap a wait for a thread, process or socket, so that a virtual clock does not jump past it."""
+    def real_work(self, *, takes_no_time: bool = False) -> AbstractContextManager[object]:
+        """Wrap a wait for a thread, process or socket, so that a virtual clock does not jump past it.
+
+        With ``takes_no_time``, for our own bookkeeping, the virtual clock does not move at all meanwhile.
+        """
         return _NOTHING
 
 
@@ -84,8 +87,8 @@ class _AsyncioClock(Clock):
     def is_running(self, task: Any) -> bool:
         return bool(getattr(task.get_coro(), "cr_running", False))
 
-    def real_work(self) -> AbstractContextManager[object]:
-        return self.loop.real_work() if self.virtual else _NOTHING
+    def real_work(self, *, takes_no_time: bool = False) -> AbstractContextManager[object]:
+        return self.loop.real_work(takes_no_time) if self.virtual else _NOTHING
 
 
 class _TrioClock(Clock):

@@ -17,25 +17,29 @@ class Cleanup(NamedTuple):
 
 
 class Frame:
-    """One call of a step, or the top of a resumable run. Budgets hand theirs on to those inside them."""
+    """One attempt of a step, or the top of a resumable run. Budgets hand theirs on to those inside them."""
 
     # Class-level defaults, so that a call pays only for what it sets.
     parent: "Frame | None" = None
     is_step = True
     store: "Store | None" = None
     run_id: str | None = None
+    branch: Any = None
+    """In a resumable run, where the calls made from here are journaled."""
     provisional = False
-    """Whether something inside the current attempt degraded."""
+    """Whether something inside it degraded."""
     last_partial: Any = None
     offered: Any = NOTHING
     cleanups: list[Cleanup] | None = None
     key: str | None = None
 
     def degrade(self) -> None:
-        frame: Frame | None = self
-        while frame is not None:
-            frame.provisional = True
-            frame = frame.parent
+        self.provisional = True
+
+    def note_effect(self, journal: object = None) -> None:
+        """A step that is not idempotent is about to start inside; ``journal`` is the one that will remember it."""
+        if self.parent is not None:
+            self.parent.note_effect(journal)
 
     def offer(self, partial: object) -> None:
         self.offered = partial

@@ -38,7 +38,7 @@ def exceeded(budget: "Budget") -> BudgetExceeded:
         )
     else:
         why = "no time was left for it"
-    message = f"{_title(budget)} timed out after {show(elapsed)}: {why}."
+    message = f"{_title(budget)} timed out after {show(elapsed)}: {budget.explanation or why}."
     if spent := budget.timings.summary():
         message += f" The time went to {spent}."
     return BudgetExceeded(
@@ -72,27 +72,20 @@ def ending(budget: "Budget", action: str = "") -> Ending:
     return Ending(budget.elapsed, outcome, None if budget.seconds == inf else budget.seconds, cause, action)
 
 
-def limits(budget: "Budget") -> Attributes:
-    """Its limit, and how much the budget around it had left when it started."""
-    attributes: Attributes = {}
+def attributes(budget: "Budget") -> Attributes:
+    """For the span of a budget that has ended: its limit, what was left of it, and whose limit cut it."""
+    assert budget.ended is not None
+    facts: Attributes = {}
     if budget.deadline != inf:
-        limit = budget.seconds if _cut_by_own_seconds(budget) else budget.limit
-        around = inf if budget.parent is None else budget.parent.remaining
-        attributes = {names.LIMIT: limit, names.REMAINING: limit if around == inf else around}
+        facts[names.LIMIT] = budget.seconds if _cut_by_own_seconds(budget) else budget.limit
+        facts[names.REMAINING] = max(0.0, budget.deadline - budget.ended)
     if (allowance := budget.allowance) is not None:
-        attributes.update({names.P50: allowance.p50, names.P95: allowance.p95, names.SOURCE: allowance.source})
-    return attributes
-
-
-def verdict(budget: "Budget") -> Attributes:
-    """Whose limit ended it, and how late it was."""
-    attributes: Attributes = {}
-    blamed = budget if budget.outcome == "timeout" else budget.cut_by
-    if blamed is not None:
-        attributes = {names.CUT_BY: blamed.path, names.REASON: blamed.reason or "deadline"}
-    if budget.overran and budget.ended is not None:
-        attributes[names.OVERRUN] = budget.ended - budget.deadline
-    return attributes
+        facts.update({names.P50: allowance.p50, names.P95: allowance.p95, names.SOURCE: allowance.source})
+    if (blamed := budget if budget.outcome == "timeout" else budget.cut_by) is not None:
+        facts.update({names.CUT_BY: blamed.path, names.REASON: blamed.reason or "deadline"})
+    if budget.overran:
+        facts[names.OVERRUN] = budget.ended - budget.deadline
+    return facts
 
 
 def overrun(budget: "Budget") -> None:
@@ -151,9 +144,7 @@ def closed(budget: "Budget", error: BaseException | None) -> None:
         action = "skipped" if budget.optional and budget.outcome == "timeout" else "raised" if failed else ""
         budget.allowance.close(ending(budget, action))
     if budget.span is not None:
-        if attributes := verdict(budget):
-            budget.span.set(attributes)
-        budget.span.end(budget.outcome, error_type(budget, error))
+        budget.span.end(budget.outcome, error_type(budget, error), attributes(budget))
 
 
 def error_type(budget: "Budget | None", error: BaseException | None) -> str | None:

@@ -24,6 +24,7 @@ current: ContextVar["Budget | None"] = ContextVar("agentguard.budget")
 # The budget that started this process, if any: the parent of those that have no other.
 inherited: "list[Budget | None]" = [None]
 
+_MAX_CAUSES = 8
 _MISUSE = (
     "was left in another task than the one that entered it, or before a budget inside it. Likely causes: a yield "
     "inside the block (put @step on the async generator instead), or __enter__ and __exit__ called by hand"
@@ -55,6 +56,8 @@ class Budget:
     movable = False
     """Whether its deadline, or one it inherits, may change after entry."""
     frame: Frame | None = None
+    lane: Any = None
+    """Set on the budget in which a scan calls its items."""
     partial: Any = None
     progress: Progress | None = None
 
@@ -64,6 +67,10 @@ class Budget:
     cut_by: "Budget | None" = None
     overran = False
     refused = False
+    """Whether its body never started."""
+    turned_away = False
+    """Whether a step has been refused because this budget had run out."""
+    explanation = ""
     span: spans.Span | None = None
     tally: timings.Tally | None = None
     _prefix = ""
@@ -163,7 +170,7 @@ class Budget:
                 self._prefix, parent = parent.path, None
             self.parent = parent
         if self.adaptive is not None:
-            self.adopt(self.adaptive.allow(self._work()))
+            self.adopt(self.adaptive.allow(work_inside(parent, self.name or "")))
         if clock is not None:
             self.now = clock.now
         now = self.started = self.last_beat = self.now()
@@ -183,7 +190,7 @@ class Budget:
             self._enter_expired()
 
         if self.traced and spans.recording():
-            self.span = spans.Span(self.name or "", reports.limits(self))
+            self.span = spans.Span(self.name or "", {})
         if clock is not None and task is not None:
             self.clock = clock
             if deadline != inf or self.movable or self.detached:
@@ -201,8 +208,7 @@ class Budget:
 
     async def __aenter__(self) -> Self:
         if self.adaptive is not None:
-            parent = current_budget()
-            await self.adaptive.prepare(Work(self.name or "", store=parent and parent.frame and parent.frame.store))
+            await self.adaptive.prepare(work_inside(current_budget(), self.name or ""))
         self._hook_result = ()  # Says that an async on_timeout can be awaited.
         try:
             return self.__enter__()
@@ -212,10 +218,6 @@ class Budget:
     def adopt(self, allowance: Allowance) -> None:
         """Take a learned limit, before entry."""
         self.allowance, self.seconds, self.movable = allowance, allowance.seconds, True
-
-    def _work(self) -> Work:
-        frame = self.frame or Frame
-        return Work(self.name or "", self.parent.path if self.parent else "", frame.store, frame.run_id)
 
     def _check_share(self, ceiling: float) -> None:
         if ceiling == inf and self.seconds == inf:
@@ -246,7 +248,7 @@ class Budget:
             self.outcome, self.cut_by = "cancelled", blamed
             raise blamed.error()
         if self.traced and spans.recording():
-            self.span = spans.Span(self.name or "", reports.limits(self))
+            self.span = spans.Span(self.name or "", {})
         raise self._time_out()
 
     # Whose time ran out
@@ -423,9 +425,8 @@ class Budget:
 
     def _inherits(self, error: BaseException) -> bool:
         """Whether ``error`` is the expiry of this budget or of one around it."""
-        if not isinstance(error, BudgetExceeded) or error.token is None:
-            return False
-        return any(budget._identity is error.token for budget in self.lineage())
+        token = expiry_token(error)
+        return token is not None and any(budget._identity is token for budget in self.lineage())
 
     def _end_expired(self, blamed: "Budget", cause: BaseException | None) -> bool:
         if blamed is not self:
@@ -475,6 +476,24 @@ class Budget:
             self.clock.live.pop(self, None)
         if self._scope is not None and find_clock() is self.clock:
             self._scope.deadline = inf
+
+
+def work_inside(outer: Budget | None, task: str) -> Work:
+    if outer is None:
+        return Work(task)
+    frame = outer.frame or Frame
+    return Work(task, outer.path, frame.store, frame.run_id)
+
+
+def expiry_token(error: BaseException | None) -> object:
+    """Whose expiry an error is, also when a library has wrapped it in an error of its own."""
+    for _ in range(_MAX_CAUSES):
+        if isinstance(error, BudgetExceeded):
+            return error.token
+        if not isinstance(error, Exception):
+            break
+        error = error.__cause__
+    return None
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:

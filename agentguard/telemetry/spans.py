@@ -57,23 +57,23 @@ class Span:
         self._span = _tracer.start_span(name, context, attributes=attributes, links=links)
         self._token = _context.attach(_trace.set_span_in_context(self._span, context))
 
-    def set(self, attributes: Attributes) -> None:
-        self._span.set_attributes(attributes)
-
     def event(self, name: str, attributes: Attributes) -> None:
         self._span.add_event(name, attributes)
 
-    def end(self, outcome: str, error_type: str | None = None) -> None:
+    def end(self, outcome: str, error_type: str | None, attributes: Attributes) -> None:
         _context.detach(self._token)
-        _finish(self._span, outcome, error_type)
+        _finish(self._span, outcome, error_type, attributes)
 
 
-def _finish(span: Any, outcome: str, error_type: str | None, end_time: int | None = None) -> None:
-    span.set_attribute(names.OUTCOME, outcome)
+def _finish(
+    span: Any, outcome: str, error_type: str | None, attributes: Attributes, end_time: int | None = None
+) -> None:
+    attributes[names.OUTCOME] = outcome
     if error_type is not None:
         # The type alone: an error's message may quote arguments.
-        span.set_attribute(names.ERROR_TYPE, error_type)
+        attributes[names.ERROR_TYPE] = error_type
         span.set_status(_trace.StatusCode.ERROR, error_type)
+    span.set_attributes(attributes)
     span.end(end_time)
 
 
@@ -82,8 +82,8 @@ def add_past(
 ) -> None:
     """Add a child to the current span for something that took ``seconds`` and ended ``ago`` seconds ago."""
     end = time.time_ns() - int(ago * 1e9)
-    span = _tracer.start_span(name, attributes=attributes, start_time=end - int(seconds * 1e9))
-    _finish(span, outcome, error_type, end)
+    span = _tracer.start_span(name, start_time=end - int(seconds * 1e9))
+    _finish(span, outcome, error_type, attributes, end)
 
 
 def tool_attributes(name: str) -> Attributes:

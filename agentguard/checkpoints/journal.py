@@ -1,0 +1,114 @@
+"""A run's journal while this process owns it."""
+
+import os
+import time
+from math import inf
+from typing import TYPE_CHECKING
+
+import anyio
+
+from agentguard._errors import CheckpointError
+from agentguard.budgets.clock import loop_clock
+from agentguard.checkpoints import owners, records
+from agentguard.checkpoints.divergence import Ledger
+from agentguard.checkpoints.records import Record
+from agentguard.checkpoints.state import State
+from agentguard.checkpoints.writer import TICK, Log
+from agentguard.stores import Store
+
+if TYPE_CHECKING:
+    from agentguard.checkpoints.entries import Entry
+
+WRITE_GRACE = 1.0
+"""How long a cancelled step still waits for the result that it is saving."""
+
+
+class Journal:
+    """Creating and closing one block, and happen away from the event loop."""
+
+    def __init__(self, store: Store, run_id: str, version: str | int | None, fresh: bool, lease_seconds: float) -> None:
+        self.store = store
+        self.run_id = run_id
+        acquired_at = time.time()
+        lease = owners.acquire(store, run_id, lease_seconds)
+        state = State()
+        try:
+            if fresh:
+                store.clear(lease)
+            position = 0
+            for record in records.read(store, run_id):
+                state.apply(record)
+                position += 1
+            if position and state.version != version:
+                raise CheckpointError(
+                    f"run {run_id!r} was saved with version={state.version!r}, not {version!r}. Its data is intact: "
+                    "resume it with that version, use another id, or pass fresh=True to start over"
+                )
+        except BaseException:
+            store.release(lease, finished=state.finished)
+            raise
+        self.state = state
+        self.ledger = Ledger(state.effects)
+        self.running: dict[Entry, None] = {}
+        self.unacted: dict[bytes, None] = {}
+        """Provisional results handed out since the last effect."""
+        self.closed = False
+        self.log = Log(store, lease, lease_seconds, position, acquired_at)
+        self.log.on_tick = self._overdue_records
+        if not position:
+            state.nonce = os.urandom(16)
+            self.log.write((records.OPEN, records.FORMAT, version, state.nonce))
+
+    def close(self, outcome: str, finished: bool) -> None:
+        log = self.log
+        log.write((records.CLOSE, time.time(), outcome, finished))
+        log.drain()
+        self.store.release(log.lease, finished=finished and log.error is None)
+
+    def _overdue_records(self) -> list[Record]:
+        """Called by the writer's thread, so that a quick call pays nothing for the notice that a slow one gets."""
+        before = time.time() - TICK
+        return [record for entry in self.running.copy() for record in entry.overdue_records(before)]
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise CheckpointError(
+                f"run {self.run_id!r} has ended, so this step cannot be saved: await its task inside the "
+                "resumable() block, or start the task outside it"
+            )
+        if self.log.error is not None:
+            self.log.raise_if_broken()
+
+    def note(self, record: Record) -> None:
+        """Write without waiting: the record is durable before any that is committed later."""
+        if not self.closed:
+            self.log.write(record)
+
+    async def commit(self, record: Record | None, *, outlast_cancellation: bool = False) -> None:
+        """Make a record durable. With None, only make sure that we still own the run."""
+        self.check_open()
+        clock = loop_clock()
+        landed = clock.flag()
+        self.log.write(record, (clock, landed))
+        with clock.real_work(takes_no_time=True):
+            try:
+                await landed.wait()
+            except clock.cancelled:
+                if not outlast_cancellation:
+                    raise
+                # A scope cancels again at the next await, so nothing is lost by returning. task.cancel() does not.
+                cancels_again = anyio.current_effective_deadline() == -inf
+                with anyio.move_on_after(WRITE_GRACE, shield=True):
+                    await landed.wait()
+                if not (cancels_again and landed.is_set()):
+                    raise
+        if self.log.error is not None:
+            self.log.raise_if_broken()
+
+    def acted_on(self) -> None:
+        """The provisional results handed out so far have had consequences, so they must replay from now on."""
+        if self.unacted:
+            record = records.PINNED, tuple(self.unacted)
+            self.unacted = {}
+            self.state.apply(record)
+            self.note(record)

@@ -1,0 +1,223 @@
+"""``resumable()``: the block whose steps are remembered under an id."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from math import inf
+from types import TracebackType
+from typing import Self
+
+import anyio
+
+from agentguard import _options
+from agentguard._errors import BudgetExceeded
+from agentguard._options import Seconds
+from agentguard.budgets.clock import Flag, loop_clock
+from agentguard.budgets.frames import Frame
+from agentguard.budgets.scope import Budget, current_budget
+from agentguard.checkpoints import records, retention
+from agentguard.checkpoints.entries import Branch
+from agentguard.checkpoints.journal import Journal
+from agentguard.stores import Store, open_store
+from agentguard.stores.codec import encode
+from agentguard.telemetry import conventions as names
+from agentguard.telemetry import spans
+
+MAX_ID_LENGTH = 512
+CLOSE_GRACE = 2.0
+"""How long a cancelled run waits for its store to take the last records."""
+SWEEP_GRACE = 0.2
+
+
+def resumable(
+    run_id: str,
+    *,
+    store: str | Store | None = None,
+    version: str | int | None = None,
+    fresh: bool = False,
+    lease: Seconds = 15,
+) -> "Run":
+    """Remember the steps inside an ``async with`` block, so that entering ``run_id`` again goes on where it stopped.
+
+    ``store`` is a URL. A run saved under another ``version`` is refused; ``fresh`` starts over. ``lease`` is how
+    long another machine must wait for the run after this one goes silent.
+    """
+    if len(_options.text("run_id", run_id)) > MAX_ID_LENGTH or not run_id.isprintable():
+        raise ValueError(f"run_id must be at most {MAX_ID_LENGTH} printable characters")
+    if isinstance(version, bool) or not isinstance(version, str | int | None):
+        raise TypeError(f"version must be a string or a whole number, not {type(version).__name__}")
+    seconds = _options.seconds("lease", lease)
+    if not 0.5 <= seconds < inf:
+        raise ValueError(f"lease must be finite and at least 0.5 s, not {lease!r}")
+    return Run(run_id, open_store(store), version, _options.flag("fresh", fresh), seconds)
+
+
+class Run:
+    """``resumed`` says whether the id had been entered before; ``finished``, after the block, that nothing is left."""
+
+    def __init__(self, run_id: str, store: Store, version: str | int | None, fresh: bool, lease: float) -> None:
+        self.id = run_id
+        self.store = store
+        self.resumed = False
+        self.finished = False
+        self._options = version, fresh, lease
+        self._scope: Budget | None = None
+        self._frame = Frame()
+        self._journal: Journal | None = None
+        self._span: spans.Span | None = None
+        self._sweep: threading.Thread | None = None
+        self._opening = threading.Lock()
+
+    def __enter__(self) -> None:
+        raise TypeError("a run is entered with `async with resumable(...)`")
+
+    def __exit__(self, *exc_info: object) -> None: ...
+
+    async def __aenter__(self) -> Self:
+        if self._scope is not None:
+            raise RuntimeError("a run can be entered only once: call resumable() again")
+        self._scope = scope = Budget()
+        self._opening.acquire()
+        try:
+            await _Errand(self._open).wait()
+            journal = self._journal
+            assert journal is not None
+            outer = current_budget()
+            frame = scope.frame = self._frame
+            frame.parent = outer.frame if outer else None
+            frame.is_step, frame.store, frame.run_id, frame.branch = False, self.store, self.id, Branch(journal)
+            scope.quiet = True
+            scope.__enter__()
+        except BaseException:
+            await self._leave("cancelled", False)
+            raise
+        self.resumed = journal.state.sessions > 0
+        if spans.recording():
+            self._start_span(journal)
+        journal.note((records.SESSION, time.time(), spans.trace_headers()))
+        return self
+
+    def _open(self) -> None:
+        try:
+            self._journal = Journal(self.store, self.id, *self._options)
+            self._sweep = retention.sweep_if_due(self.store)
+        finally:
+            self._opening.release()
+
+    def _start_span(self, journal: Journal) -> None:
+        state = journal.state
+        attributes = {names.RUN_ID: self.id, names.RESUMES: state.sessions}
+        self._span = spans.Span(f"{'resume' if self.resumed else 'run'} {self.id}", attributes, continues=state.trace)
+        for _, _, _, name, _, started, *_ in state.interrupted.values():
+            # Its own span died with its process, and nobody knows when that was.
+            attributes = {**spans.tool_attributes(name), names.INTERRUPTED: True}
+            spans.add_past(
+                names.TOOL_SPAN_PREFIX + name, 0, "cancelled", attributes, "Interrupted", time.time() - started
+            )
+
+    async def __aexit__(
+        self, exc_type: type[BaseException] | None, exc: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        assert self._scope is not None
+        try:
+            # The scope has no limit of its own, so it never swallows anything.
+            self._scope.__exit__(exc_type, exc, traceback)
+        except BaseException as error:
+            await self._end(error)
+            raise
+        await self._end(exc)
+        return False
+
+    async def _end(self, error: BaseException | None) -> None:
+        journal, frame = self._journal, self._frame
+        assert journal is not None
+        finished = not (error or frame.provisional or frame.branch.loose or journal.running or journal.state.unsettled)
+        if error is None:
+            outcome = "degraded" if frame.provisional else "ok"
+        else:
+            outcome = "error" if isinstance(error, Exception) else "cancelled"
+            outcome = "timeout" if isinstance(error, BudgetExceeded) else outcome
+        if frame.provisional and frame.parent is not None:
+            frame.parent.degrade()
+        try:
+            await self._leave(outcome, finished)
+            if error is None:
+                journal.log.raise_if_broken()
+            self.finished = finished
+        finally:
+            if self._span is not None:
+                error_type = type(error).__name__ if isinstance(error, Exception) else None
+                self._span.end(outcome, error_type, {names.FINISHED: self.finished})
+
+    async def _leave(self, outcome: str, finished: bool) -> None:
+        def close() -> None:
+            with self._opening:  # We may have been cancelled while the run was still being taken.
+                journal = self._journal
+            if journal is not None:
+                journal.close(outcome, finished)
+            if self._sweep is not None:
+                self._sweep.join(SWEEP_GRACE)
+
+        if self._journal is not None:
+            self._journal.closed = True
+        errand = _Errand(close)
+        try:
+            await errand.wait()
+        except Exception as error:
+            # Every result is durable already, and the lease runs out by itself.
+            logging.getLogger("agentguard").warning("run %r could not be released: %s", self.id, error)
+        except BaseException:
+            with anyio.move_on_after(CLOSE_GRACE, shield=True), errand.real_work():
+                await errand.done.wait()
+            raise
+
+
+class _Errand:
+    """A blocking store call in a thread of its own, where no hung tool can be ahead of it."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._clock = loop_clock()
+        self.done: Flag = self._clock.flag()
+        self._error: BaseException | None = None
+        threading.Thread(target=self._run, args=(function,), name="agentguard-run", daemon=True).start()
+
+    def _run(self, function: Callable[[], None]) -> None:
+        try:
+            function()
+        except BaseException as error:
+            self._error = error
+        self._clock.call_soon(self.done.set)
+
+    def real_work(self) -> AbstractContextManager[object]:
+        return self._clock.real_work(takes_no_time=True)
+
+    async def wait(self) -> None:
+        with self.real_work():
+            await self.done.wait()
+        if self._error is not None:
+            raise self._error
+
+
+def _current_journal() -> Journal | None:
+    scope = current_budget()
+    branch = scope and scope.frame and scope.frame.branch
+    return branch.journal if branch else None
+
+
+def in_run() -> bool:
+    """Whether the caller is inside ``resumable()``."""
+    return _current_journal() is not None
+
+
+def acted_on() -> None:
+    """Say that the provisional results so far have had consequences (a model saw them, say), so that they replay."""
+    if journal := _current_journal():
+        journal.acted_on()
+
+
+def note(name: str, value: object) -> None:
+    """Keep a plain value with the current run, if there is one, for ``inspect_run``. The latest of a name counts."""
+    if journal := _current_journal():
+        journal.note((records.NOTE, _options.text("name", name), encode(value)))

@@ -1,0 +1,139 @@
+"""One call of a step, top to bottom. Each policy is imported and entered only by the steps that use it."""
+
+import functools
+from collections.abc import Awaitable
+from typing import Any
+
+import anyio.lowlevel
+
+from agentguard._settings import settings
+from agentguard.budgets.clock import loop_clock
+from agentguard.budgets.frames import NOTHING
+from agentguard.budgets.scope import Budget, current, inherited
+from agentguard.steps import observe
+from agentguard.steps.allowance import PER_SUCCESS
+from agentguard.steps.attempt import Attempt
+from agentguard.steps.lanes import require_stated
+from agentguard.steps.options import Spec, margin_before
+from agentguard.telemetry import metrics, spans
+
+
+async def call_step(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    outer = current.get(inherited[0])
+    attempt = Attempt(spec, args, kwargs, outer)
+    span = attempt.span = observe.start_span(attempt) if spans.recording() and spec.traced else None
+    instruments = metrics.measuring()
+    started = loop_clock().now() if instruments else 0.0
+    outcome, error_type, result = "ok", None, None
+    try:
+        if outer is not None:
+            left = outer.deadline - outer.now()
+            if left <= 0:
+                await _turn_away(outer)
+            if spec.has_margin:
+                attempt.margin = margin_before(left, spec.reserve)
+            if attempt.parent is not None and (result := _replay(attempt, outer.lane is not None)) is not NOTHING:
+                outcome = "replayed"
+                return result
+        try:
+            result = await _first_attempt(attempt)
+            spec.allowance.balance += PER_SUCCESS
+            substitute = False
+        except Exception as error:
+            from agentguard.steps.recovery import Recovery
+
+            recovery = Recovery(attempt, _run)
+            try:
+                result, substitute = await recovery.after(error)
+            finally:
+                attempt = recovery.attempt
+        if spec.breaker is not None and not substitute:
+            spec.breaker.answered(attempt.path)
+        if attempt.work is not None or span is not None:
+            observe.attempt_ended(attempt, "", None)
+        if attempt.entry is not None:
+            await attempt.entry.save(result, attempt.number, substitute, attempt.provisional)
+        if substitute or attempt.provisional:
+            outcome = "degraded"
+            if attempt.parent is not None:
+                attempt.parent.degrade()
+        return result
+    except BaseException as error:
+        outcome, error_type = observe.classify(attempt, error)
+        observe.attempt_ended(attempt, "" if outcome == "cancelled" else "raised", error)
+        if attempt.entry is not None:
+            attempt.entry.fail(attempt.number, outcome, error_type)
+        raise
+    finally:
+        if span is not None:
+            observe.end_span(span, attempt, outcome, error_type, result)
+        if instruments:
+            metrics.step_took(instruments, spec.name, loop_clock().now() - started, outcome)
+        if outer is not None and outer.lane is not None:
+            outer.lane.call_ended(attempt, outcome)
+        attempt.scope = None  # Its budget refers to it, and the cycle would wait for the collector.
+
+
+async def _turn_away(outer: Budget) -> None:
+    blamed = outer.blame() or outer.binding()
+    if blamed.turned_away:
+        # The caller caught the first refusal. Let the cancellation in, or a loop of calls would never end.
+        await anyio.lowlevel.checkpoint()
+    blamed.turned_away = True
+    raise blamed.error()
+
+
+def _replay(attempt: Attempt, in_scan: bool) -> Any:
+    """Find the call's place in the enclosing run, if any, and return its saved result or ``NOTHING``."""
+    spec, parent = attempt.spec, attempt.parent
+    assert parent is not None
+    branch = parent.branch
+    if not spec.idempotent:
+        parent.note_effect(branch and branch.journal)
+    if branch is None:
+        return NOTHING
+    if in_scan:
+        require_stated(spec)
+    if spec.identifier is None:
+        from agentguard.steps.identity import Identifier
+
+        spec.identifier = Identifier(spec)
+    entry = attempt.entry = spec.identifier.enter(branch, attempt.args, attempt.kwargs, in_scan, attempt.stage)
+    result = entry.replay()
+    if result is NOTHING:
+        attempt.store, attempt.run_id, attempt.last_partial = parent.store, parent.run_id, entry.last_partial()
+    return result
+
+
+def _first_attempt(attempt: Attempt) -> Awaitable[Any]:
+    spec, entry = attempt.spec, attempt.entry
+    if entry is not None and entry.unsettled:
+        raise entry.outcome_unknown()
+    if spec.breaker is not None:
+        spec.breaker.admit(spec.name, loop_clock().now)
+    if entry is not None or spec.is_predicted or settings.history:
+        attempt.work = _admission().describe(spec, attempt.args, attempt.kwargs, attempt.outer)
+    elif spec.hedge is None:
+        return attempt.run_body(attempt.new_scope())
+    return _run(attempt)
+
+
+def _run(attempt: Attempt) -> Awaitable[Any]:
+    if attempt.spec.hedge is None:
+        return _run_alone(attempt)
+    from agentguard.steps.hedge import hedged
+
+    return hedged(attempt, _run_alone)
+
+
+def _run_alone(attempt: Attempt) -> Awaitable[Any]:
+    if attempt.work is None:
+        return attempt.run_body(attempt.new_scope())
+    return _admission().admit_and_run(attempt, attempt.work)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _admission() -> Any:
+    from agentguard.steps import admission
+
+    return admission

@@ -1,0 +1,63 @@
+"""Supplies a result when the step could not."""
+
+from math import inf
+from typing import Any
+
+from agentguard._errors import BreakerOpen, BudgetExceeded, CheckpointError, OutcomeUnknown, RunLocked, TooManyStrays
+from agentguard.budgets.frames import NOTHING
+from agentguard.budgets.scope import Budget, leaves
+from agentguard.steps.attempt import Attempt
+from agentguard.steps.cleanups import run_cleanups
+from agentguard.steps.observe import attempt_ended
+from agentguard.steps.plain import call_hook
+from agentguard.telemetry.events import Degraded, emit
+
+_NO_ANSWER = (BudgetExceeded, OutcomeUnknown, BreakerOpen, TooManyStrays)
+
+
+def gave_no_answer(attempt: Attempt, error: Exception) -> bool:
+    """Whether the tool was slow or out of reach, as opposed to wrong."""
+    return all(
+        isinstance(leaf, _NO_ANSWER)
+        or (
+            isinstance(leaf, Exception)
+            and not isinstance(leaf, CheckpointError | RunLocked)
+            and attempt.spec.retries_on(leaf)
+        )
+        for leaf in leaves(error)
+    )
+
+
+async def fall_back(attempt: Attempt, error: Exception) -> Any:
+    attempt_ended(attempt, "fallback", error)
+    entry = attempt.entry
+    if entry is not None and not attempt.spec.idempotent:
+        if (saved := entry.saved_substitute()) is not NOTHING:
+            return saved
+        if not await entry.claim_fallback():
+            raise error
+    result = await _try_in_order(attempt, error)
+    emit(Degraded(attempt.path, "fallback", error))
+    return result
+
+
+async def _try_in_order(attempt: Attempt, error: Exception) -> Any:
+    spec, outer = attempt.spec, attempt.outer
+    frame = attempt.successor()
+    frame.is_fallback = True
+    try:
+        for position, fallback in enumerate(spec.fallbacks, 1):
+            is_last = position == len(spec.fallbacks)
+            scope = Budget(inf, f"fallback {spec.name}")
+            scope.frame, scope.traced = frame, True
+            if not is_last and outer is not None and outer.deadline != inf:
+                scope.share = 0.5  # One that hangs must leave time for the next.
+            try:
+                with scope:
+                    return await call_hook(fallback, error, *attempt.args, **attempt.kwargs)
+            except Exception:
+                if is_last or (outer is not None and outer.blame() is not None):
+                    raise
+    finally:
+        if frame.cleanups:
+            await run_cleanups(spec.name, frame.cleanups)

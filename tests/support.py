@@ -1,0 +1,66 @@
+"""Ways to run an async test."""
+
+import functools
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import anyio
+import pytest
+import trio.testing
+
+import agentguard as ag
+
+ROOT = Path(__file__).parent.parent
+
+
+def virtual(test):
+    """Run an async test under the virtual clock."""
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        return ag.testing.run(lambda: test(*args, **kwargs))
+
+    return run
+
+
+def run_virtually(backend, main):
+    if backend == "asyncio":
+        return ag.testing.run(main)
+    return anyio.run(main, backend="trio", backend_options={"clock": trio.testing.MockClock(autojump_threshold=0)})
+
+
+def run_really(backend, main):
+    if backend == "uvloop":
+        return anyio.run(main, backend_options={"use_uvloop": True})
+    return anyio.run(main, backend=backend)
+
+
+on_virtual_backends = pytest.mark.parametrize("backend", ["asyncio", "trio"])
+on_real_backends = pytest.mark.parametrize("backend", ["asyncio", "uvloop", "trio"])
+
+
+def start_script(source, *args, **options):
+    Path("script.py").write_text(textwrap.dedent(source))
+    return subprocess.Popen(
+        [sys.executable, "script.py", *map(str, args)], stdout=subprocess.PIPE, text=True, **options
+    )
+
+
+def run_script(source, *args):
+    with start_script(source, *args) as process:
+        output = process.communicate(timeout=60)[0]
+    return process.returncode, output
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+def kinds(events):
+    return [event.kind for event in events]
