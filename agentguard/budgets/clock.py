@@ -39,6 +39,8 @@ class Clock:
         self.cancelled = anyio.get_cancelled_exc_class()
         self.live: dict[Any, Any] = {}
         """Open budgets and their tasks, oldest first."""
+        self.cleaning_up: set[Any] = set()
+        """Tasks that are late because they wait for clean-up callbacks."""
         self.watched = False
 
     def call_soon(self, callback: Callable[..., object], *args: object) -> bool:

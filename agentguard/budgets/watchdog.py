@@ -61,6 +61,7 @@ class _Watch:
         now = self.clock.now()
         live = self.clock.live.copy()
         cleaning_up = {task for budget, task in live.items() if budget.detached}
+        cleaning_up.update(self.clock.cleaning_up.copy())
         late = [b for b, task in live.items() if now - b.deadline > STUBBORN_SECONDS and task not in cleaning_up]
         for budget in set(late).difference(budget.parent for budget in late):
             # Seen twice with the loop turning in between, so it has had its chance to leave.

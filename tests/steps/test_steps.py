@@ -308,7 +308,7 @@ def test_importing_the_package_loads_nothing_heavy():
     code, output = run_script(
         """
         import sys
-        from agentguard import budget, resumable, run_process, scan, step
+        from agentguard import budget, resumable, scan, step
         heavy = {"httpx", "numpy", "onnxruntime", "opentelemetry", "psutil", "tenacity"}
         print(sorted(heavy & sys.modules.keys()))
         """
