@@ -122,6 +122,10 @@ class Child:
         """Blocks for the grace at most, unless something survives KILL."""
         trees.end([self.tree], escaped=escaped, reap=self.process.poll)
 
+    def close(self, *, escaped: bool = True) -> None:
+        self.end(escaped=escaped)
+        self.release()
+
     def release(self) -> None:
         """Remove its folder and stop watching it."""
         if self.folder:

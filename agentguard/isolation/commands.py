@@ -92,7 +92,12 @@ def _arguments(command: object) -> str | list[Any]:
 
 
 def _variables(env: Mapping[str, str] | None) -> dict[Any, Any]:
-    variables = without_deadline(environment() if env is None else {native(name): env[name] for name in env})
+    variables = environment() if env is None else {}
+    for name, value in (env or {}).items():
+        if not isinstance(value, str | bytes | os.PathLike):
+            raise TypeError(f"env[{name!r}] must be a string, not {type(value).__name__}")
+        variables[native(name)] = value
+    without_deadline(variables)
     variables.update({native(name): value for name, value in child_environment().items()})
     return variables
 
@@ -119,6 +124,8 @@ class _Command:
         feed, stdin = (-1, subprocess.DEVNULL) if input is None else ends.open(we_write=True)
         shell = isinstance(arguments, str)
         self.child = Child(arguments, env, stdin=stdin, stdout=stdout, stderr=stderr, cwd=cwd, shell=shell)
+        self._seen_to = False
+        stack.callback(self._end_if_forgotten)
         ends.close_theirs()
 
         exit_fd = None
@@ -163,24 +170,28 @@ class _Command:
                             self._changed = clock.flag()
                             await self._changed.wait()
         except GeneratorExit:
-            self._end(escaped=True)
             raise
         except BaseException:
-            await see_through(clock, lambda: self._end(escaped=True))
-            self._drain()
+            await self._end(escaped=True)
             raise
         # A daemon that has left the session and let go of the pipes was meant to stay.
         held = self._pipes_are_open()
         if held or child.tree.members(escaped=False):
-            await see_through(clock, lambda: self._end(escaped=held))
-            self._drain()
+            await self._end(escaped=held)
         else:
+            self._seen_to = True
             child.release()
         return child.process.returncode
 
-    def _end(self, *, escaped: bool) -> None:
-        self.child.end(escaped=escaped)
-        self.child.release()
+    async def _end(self, *, escaped: bool) -> None:
+        self._seen_to = True
+        await see_through(self._clock, lambda: self.child.close(escaped=escaped))
+        self._drain()
+
+    def _end_if_forgotten(self) -> None:
+        """For the ways out on which nothing can be awaited, such as a closed loop."""
+        if not self._seen_to:
+            self.child.close()
 
     def _drain(self) -> None:
         for reader in self._readers:

@@ -63,7 +63,9 @@ def is_copied(value: Any, reduced: Any) -> bool:
 
 class _Fingerprinter(Pickler):
     def reducer_override(self, value: Any) -> Any:
-        return (int, (id(value),)) if isinstance(value, _CODE) and value is not int else NotImplemented
+        if isinstance(value, _CODE):
+            return NotImplemented if value is int else (int, (id(value),))
+        return super().reducer_override(value)
 
 
 class Definition:

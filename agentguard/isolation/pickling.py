@@ -2,11 +2,12 @@
 
 import importlib
 import io
+import marshal
 import pickle
 import sys
 from collections.abc import Callable
 from functools import reduce
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -33,6 +34,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_error(value)
         if type(value) is FunctionType and (depth := _depth_behind_its_name(value)):
             return _unwrap, (value.__module__, value.__qualname__, depth)
+        if type(value) is CodeType:
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file name, which tracebacks need.
+        if isinstance(value, staticmethod):
+            return type(value), (value.__func__,)
+        if type(value).__module__ == "agentguard.steps.options":
+            # A step that cannot be imported is made again from its options. A pool's slots stay with the parent.
+            return type(value), (value.function, {**value.options, "pool": None})
         return super().reducer_override(value)
 
 
@@ -74,7 +82,7 @@ def _reduce_error(error: BaseException) -> Any:
     builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins" and issubclass(base, BaseException))
     if kind is builtin or kind.__reduce__ is not builtin.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__:
         return NotImplemented
-    _, args, *state = error.__reduce__()
+    _, args, *state = tuple(error.__reduce__())
     return _rebuild_error, (kind, builtin, args), *state
 
 

@@ -4,7 +4,6 @@ import atexit
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections import deque
@@ -16,7 +15,7 @@ from agentguard.isolation import definitions
 from agentguard.isolation.channel import MAILBOXES, Mailbox, Surroundings
 from agentguard.isolation.children import Child
 from agentguard.isolation.pipes import Ends
-from agentguard.isolation.surroundings import environment, without_deadline
+from agentguard.isolation.surroundings import environment, lasting_folder, without_deadline
 
 CORES = max(2, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 MAX_WORKERS = max(64, 2 * CORES)
@@ -26,14 +25,14 @@ IDLE_SECONDS = 3.0
 LOADING_SECONDS = 60.0
 """How long a worker may go on with a slow import after its caller has gone, for the sake of the next one."""
 
-_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from agentguard.isolation.serving import main; main()"
+_BOOT = "import sys; sys.path[:] = sys.argv[4:]; from agentguard.isolation.serving import main; main()"
 
 
 class Worker:
     """One process, and what it has been told so far."""
 
     def __init__(self) -> None:
-        self.folder = os.path.join(tempfile.gettempdir(), f"agentguard-{os.urandom(8).hex()}")
+        self.folder = os.path.join(lasting_folder(), f"agentguard-{os.urandom(8).hex()}")
         self.mailboxes = [Mailbox(self.folder, name) for name in MAILBOXES]
         self.unread = bytearray()
         self.surroundings: Surroundings | None = None
@@ -50,7 +49,7 @@ class Worker:
             self.notices, notices = self.ends.open(we_write=True)
             self.replies, replies = self.ends.open(we_write=False)
             handles, options = _hand_over([notices, replies])
-            command = [sys.executable, "-u", "-c", _BOOT, *map(str, handles), *map(str, sys.path)]
+            command = [sys.executable, "-u", "-c", _BOOT, *map(str, handles), self.folder, *map(str, sys.path)]
             self.child = Child(command, without_deadline(environment()), folder=self.folder, stdin=stdin, **options)
         except BaseException:
             self.ends.close()
@@ -63,9 +62,11 @@ class Worker:
                 self.unread += os.read(self.replies, 4096)
         return bool(self.loading and not self.unread)
 
-    def end(self) -> None:
-        self.child.end()
-        self.child.release()
+    def is_intact(self) -> bool:
+        return self.child.process.poll() is None and os.path.isdir(self.folder)
+
+    def is_due_to_retire(self, now: float) -> bool:
+        return now - self.since > (LOADING_SECONDS if self.is_stuck_loading() else IDLE_SECONDS) or not self.is_intact()
 
 
 def _hand_over(fds: list[int]) -> tuple[list[int], dict[str, Any]]:
@@ -126,7 +127,7 @@ class Pool:
             # The newest first, so that the surplus of a burst goes unused and retires.
             for worker in reversed(self._idle):
                 usable = key in worker.loading or not worker.is_stuck_loading()
-                if usable and worker.child.process.poll() is None:
+                if usable and worker.is_intact():
                     self._idle.remove(worker)
                     break
             else:
@@ -161,11 +162,7 @@ class Pool:
             time.sleep(0.2)
             with self._lock:
                 now = time.monotonic()
-                due = [
-                    each
-                    for each in self._idle
-                    if now - each.since > (LOADING_SECONDS if each.is_stuck_loading() else IDLE_SECONDS)
-                ]
+                due = [each for each in self._idle if each.is_due_to_retire(now)]
                 self._idle = [each for each in self._idle if each not in due]
                 if not (due or self._idle or self._busy):
                     self._tended = False
@@ -195,7 +192,7 @@ def _retire(workers: list[Worker], patience: float) -> None:
     for worker in workers:
         with suppress(subprocess.TimeoutExpired):
             worker.child.process.wait(max(0.0, until - time.monotonic()))
-        worker.end()
+        worker.child.close()
 
 
 pool = Pool()

@@ -20,7 +20,7 @@ from typing import Any
 from agentguard._errors import BudgetExceeded, WorkerDied
 from agentguard.budgets.frames import Cleanup, Frame
 from agentguard.budgets.scope import Budget, leaves
-from agentguard.isolation import definitions, pickling
+from agentguard.isolation import definitions, pickling, surroundings
 from agentguard.isolation.beats import Beats
 from agentguard.isolation.channel import Message, Surroundings, pack, read_messages
 from agentguard.isolation.definitions import Homebound
@@ -127,7 +127,7 @@ class _RemoteFrame(Frame):
         self._parent.send("degrade", self._number)
 
     @property
-    def last_partial(self) -> Any:  # type: ignore[override]
+    def last_partial(self) -> Any:
         return self._parent.ask(self._number, "last_partial")
 
     def offer(self, partial: object) -> None:
@@ -151,20 +151,20 @@ class _Server:
         self._variables: dict[Any, Any] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def serve(self, surroundings: Surroundings | None, needs: Any, forget: bool, pickled: bytes, terms: Any) -> None:
+    def serve(self, changed: Surroundings | None, needs: Any, forget: bool, pickled: bytes, terms: Any) -> None:
         definitions.receive(needs, forget_others=forget)
-        if surroundings is not None:
-            self._surroundings, self._variables = surroundings, {}
+        if changed is not None:
+            self._surroundings, self._variables = changed, {}
         if terms is not None:
             self._parent.send(*contextvars.Context().run(self._call, pickled, *terms))
             return
         # A failure recurs in the call itself, which reports it.
         with suppress(Exception):
-            self._settle_in()
+            self._settle_in(surroundings.home)  # What a module makes as it is imported must last.
             self._load(pickled)
         self._parent.send("ready", 0)
 
-    def _settle_in(self) -> None:
+    def _settle_in(self, temporary: str) -> None:
         """Take on the parent's surroundings, and undo what the last call did to them."""
         cwd, variables, sys.path[:], sys.argv[:] = self._surroundings
         if environment() != self._variables:
@@ -173,6 +173,10 @@ class _Server:
                 del os.environ[name]
             os.environ.update(wanted)
         os.chdir(cwd)
+        tempfile.tempdir = temporary
+        for name in _TEMPORARY:
+            os.environ[name] = temporary
+        self._variables = environment()
 
     def _load(self, pickled: bytes) -> Any:
         pickling.loading = True
@@ -189,22 +193,18 @@ class _Server:
         movable: bool,
         path: str,
         trace: dict[str, str],
-        scratch: str,
         on_trio: bool,
     ) -> Message:
+        scratch = f"{surroundings.home}{os.sep}scratch-{number}"
         # Entered outside any loop, so it only informs: it is the parent that ends the call.
         root = Budget(name=path or None)
         root.quiet, root.movable = True, movable
-        beats = Beats(root, os.path.dirname(scratch), lambda: self._parent.send("beat", number))
+        beats = Beats(root, surroundings.home, lambda: self._parent.send("beat", number))
         root.on_beat = beats.beat
         root.frame = _RemoteFrame(self._parent, number, beats)
         try:
-            self._settle_in()
             os.mkdir(scratch)
-            tempfile.tempdir = scratch
-            for name in _TEMPORARY:
-                os.environ[name] = scratch
-            self._variables = environment()
+            self._settle_in(scratch)
             function, args, kwargs = self._load(pickled)
             root.seconds = deadline - root.now()
             with continue_trace(trace), root:
@@ -263,6 +263,7 @@ def main() -> None:
         import msvcrt
 
         notices, replies = (msvcrt.open_osfhandle(handle, 0) for handle in (notices, replies))
+    surroundings.home = sys.argv[3]
     calls = os.dup(0)
     nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)

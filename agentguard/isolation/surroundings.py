@@ -3,10 +3,19 @@
 import os
 import shutil
 import sys
+import tempfile
 from contextlib import suppress
 from typing import Any
 
 from agentguard.budgets.environment import DEADLINE
+
+home = ""
+"""In a worker, its own folder, which holds its scratch folders."""
+
+
+def lasting_folder() -> str:
+    """A place for temporary files that outlast an isolated call."""
+    return home or tempfile.gettempdir()
 
 
 def remove_folder(folder: str) -> None:

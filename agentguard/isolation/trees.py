@@ -62,13 +62,16 @@ class Tree:
         return found
 
     def _claims(self, session: int, pids: list[int], members: list[int]) -> bool:
+        processes = []
         for pid in pids:
             with suppress(*_GONE):
-                process = psutil.Process(pid)
+                processes.append(process := psutil.Process(pid))
                 # Start times are counted from a boot time in whole seconds.
                 if process.create_time() < self.born - 2:
                     self._foreign.add(session)
                     return False
+        for process in processes:
+            with suppress(*_GONE):
                 marks = []
                 with suppress(psutil.AccessDenied):
                     marks = process.environ().get(MARKS, "").split()
@@ -96,12 +99,18 @@ def end(trees: Iterable[Tree], *, escaped: bool = True, reap: Callable[[], objec
         return [pid for tree in trees for pid in tree.members(escaped=escaped) if _is_alive(pid, pid not in roots)]
 
     left = survivors()
-    _signal(left, kill=False)
-    asked = time.monotonic()
-    while left and (waited := time.monotonic() - asked) < GRACE + KILL_PATIENCE:
-        if waited >= GRACE:
-            _signal(left, kill=True)
-        time.sleep(min(0.01, 0.0005 + waited % GRACE / 4))
+    started = time.monotonic()
+    asked: set[int] = set()
+    while left:
+        waited = time.monotonic() - started
+        if waited < GRACE:
+            _signal(left, asked, kill=False)
+            time.sleep(min(0.0005 + waited / 4, 0.01, GRACE - waited))
+        else:
+            _signal(left, set(), kill=True)
+            if waited > GRACE + KILL_PATIENCE:
+                break
+            time.sleep(0.0005 + (waited - GRACE) / 4)
         left = survivors()
     reap()
 
@@ -117,8 +126,8 @@ def _is_alive(pid: int, collect: bool) -> bool:
     return False
 
 
-def _signal(pids: list[int], *, kill: bool) -> None:
-    groups = set()
+def _signal(pids: list[int], groups: set[int], *, kill: bool) -> None:
+    """``groups`` holds the process groups that have had this signal, and gains the rest."""
     for pid in pids:
         with suppress(*_GONE):
             if sys.platform == "win32":

@@ -4,22 +4,25 @@ It reads what to watch from a pipe, which closes however we die. It starts witho
 needs from the folders in its arguments only if there is something to end.
 """
 
+import io
 import marshal
+import os
 import sys
 import time
 
 
 def main() -> None:
-    watched = {}
-    while True:
-        try:
-            mark, entry = marshal.load(sys.stdin.buffer)
-        except EOFError:
-            break
-        if entry is None:
-            watched.pop(mark, None)
-        else:
-            watched[mark] = entry
+    watched: dict[str, tuple[float, int, str]] = {}
+    # Each message is written whole, and a read takes all that the pipe holds.
+    while data := os.read(0, 1 << 20):
+        messages = io.BytesIO(data)
+        while messages.tell() < len(data):
+            mark, entry = marshal.load(messages)
+            if entry is None:
+                watched.pop(mark, None)
+            else:
+                watched[mark] = entry
+        time.sleep(0.02)  # In batches, so that a message does not cost its sender a wake-up.
     if not watched:
         return
 

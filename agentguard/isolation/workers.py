@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import anyio
+import anyio.lowlevel
 
 from agentguard._errors import WorkerDied
 from agentguard.budgets import timings
@@ -23,7 +24,7 @@ from agentguard.isolation.channel import BEAT_SECONDS, Surroundings, pack, take_
 from agentguard.isolation.children import see_through
 from agentguard.isolation.definitions import Definition, Outbound
 from agentguard.isolation.pipes import Reader, Writer
-from agentguard.isolation.pool import Worker, pool
+from agentguard.isolation.pool import LOADING_SECONDS, Worker, pool
 from agentguard.isolation.stalls import watch_for_stall
 from agentguard.isolation.surroundings import environment, without_deadline
 from agentguard.telemetry.events import emit
@@ -55,6 +56,7 @@ async def run_in_process(
             'put the call under `if __name__ == "__main__":`'
         )
     clock = loop_clock()
+    await anyio.lowlevel.checkpoint_if_cancelled()
     attempt = current_budget()
     scope = _Follower()
     scope.movable = stall is not None
@@ -82,6 +84,7 @@ class _Call:
         self._clock, self._attempt, self._scope, self._function = clock, attempt, scope, function
         self._frame = scope.frame or Frame()
         self._key = getattr(function, "__code__", None) or type(function)
+        self._note_performed(False)
         self._pickler = Outbound()
         try:
             self._pickled = self._pickler.dumps((function, args, dict(kwargs)))
@@ -95,11 +98,18 @@ class _Call:
         self._beat_timer: Timer | None = None
         self.reply: tuple[Any, ...] = ()
 
+    def _note_performed(self, performed: bool) -> None:
+        """Until a worker has the call, a step that is not idempotent has certainly done nothing."""
+        if hasattr(self._frame, "performed"):
+            self._frame.performed = performed
+
     def _title(self) -> str:
         return f"step {self._attempt.path or getattr(self._function, '__name__', '')!r}"
 
     async def run(self, stall: float | None) -> None:
         clock = self._clock
+        if self._attempt.idle is not None:
+            self._attempt.last_beat = clock.now() + LOADING_SECONDS  # Waiting for a worker is not the step's silence.
         worker = self._worker = await pool.acquire(clock, self._key)
         reader = Reader(clock, worker.replies, self._receive)
         writer = Writer(clock, worker.calls)
@@ -177,9 +187,11 @@ class _Call:
         news = self._news(self._pickler.needs)
         self._number = worker.calls_made = worker.calls_made + 1
         worker.since = time.monotonic()
-        scratch = os.path.join(worker.folder, f"scratch-{self._number}")
         on_trio = not isinstance(self._clock.loop, asyncio.AbstractEventLoop)
-        terms = self._number, self._deadline(), scope.movable, scope.path, trace_headers(), scratch, on_trio
+        terms = self._number, self._deadline(), scope.movable, scope.path, trace_headers(), on_trio
+        self._note_performed(True)
+        if self._attempt.idle is not None:
+            self._attempt.last_beat = self._clock.now()
         writer.send(pack(*news, self._pickled, terms))
         scope.on_move = self._tell_deadline
 
@@ -271,7 +283,6 @@ class _Call:
         if failure is not None:
             pickler = Outbound()
             pickled = pickler.dumps((None, failure))
-        self._pickler.needs += pickler.needs
         self._worker.versions.update((each.token, each.version) for each in pickler.needs)
         self._notify("answer", [(each.token, each.pickled) for each in pickler.needs], pickled)
 
@@ -320,9 +331,11 @@ class _Call:
         if kind == "result":
             return value
         raised, cause = value
-        remote = RemoteTraceback(trace)
-        remote.__cause__ = cause
-        raise raised from remote
+        # At the end of the chain, since retries are decided by an error's own cause.
+        (cause or raised).__cause__ = RemoteTraceback(trace)
+        if cause is not None:
+            raised.__cause__ = cause
+        raise raised
 
 
 def _fate(code: int | None) -> str:
