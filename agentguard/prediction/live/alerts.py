@@ -97,7 +97,8 @@ class Alerts:
             sure = timeouts > attempts * threshold + _Z * sqrt(attempts * threshold * (1 - threshold))
             enough = attempts >= LEAST_ATTEMPTS and timeouts >= LEAST_TIMEOUTS
             _raise(row.task, task, "timeout_rate", timeouts / attempts, threshold, sure and enough)
-        if row.cause in ("limit", "shadow") and task.cuts >= LEAST_CUTS:
+        # The estimate needs the predictor, which a fixed limit loads only once it has cut several recent attempts.
+        if row.cause in ("limit", "shadow") and (task.cuts if row.source else len(task.timeouts)) >= LEAST_CUTS:
             threshold = settings.alert_false_kill_rate
             if (rate := self._false_kill_rate(row.task)) is not None:
                 _raise(row.task, task, "false_kill_rate", rate, threshold, rate > threshold)

@@ -3,7 +3,6 @@
 import os
 import threading
 import time
-from contextlib import suppress
 
 from agentguard._settings import settings
 from agentguard.budgets.clock import Clock, find_clock
@@ -136,10 +135,10 @@ def named_ledger(store: str | Store | None) -> Ledger:
 
 def _default_store(virtual: bool) -> Store:
     url = os.environ.get("AGENTGUARD_STORE")
-    key: object = url, virtual
-    if not url or url.startswith("sqlite:"):
-        with suppress(OSError):
-            key = url, virtual, os.getcwd()
+    try:
+        key = url, virtual, os.getcwd()
+    except OSError:  # The working folder has been deleted.
+        key = url, virtual, ""
     store = _defaults.get(key)
     if store is None:
         try:
