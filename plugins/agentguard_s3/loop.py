@@ -27,12 +27,17 @@ class _DaemonThreads(ThreadPoolExecutor):
 
 
 class LoopThread:
-    def __init__(self) -> None:
+    def __init__(self, client: object) -> None:
         self._loop = asyncio.SelectorEventLoop()
         self._loop.set_default_executor(_DaemonThreads())
         self._calls: set[Future[Any]] = set()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="agentguard-s3", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(client,), name="agentguard-s3", daemon=True)
         self._thread.start()
+
+    def _run(self, client: object) -> None:
+        # The client must stay usable for every exit handler, so none of them can close it. While this frame holds it,
+        # it is not collected at exit either, where it would complain that it was left open.
+        self._loop.run_forever()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         call = asyncio.run_coroutine_threadsafe(work, self._loop)

@@ -25,8 +25,8 @@ def _blob_key(key: str) -> str:
 
 class _Session:
     def __init__(self, location: Location) -> None:
-        self.loop = LoopThread()
         self.bucket = Bucket(location)
+        self.loop = LoopThread(self.bucket)
         self.journals = Journals(self.bucket)
 
 

@@ -1,7 +1,9 @@
 """Reading annotations. Only those in the running program's own code are evaluated, never stored text."""
 
-import collections.abc
+import builtins
+import collections
 import inspect
+import re
 import sys
 import types
 import typing
@@ -18,8 +20,6 @@ class _Names(dict[str, Any]):
         self._scope = scope
 
     def __missing__(self, name: str) -> Any:
-        import builtins
-
         return self._scope[name] if name in self._scope else getattr(builtins, name, _Unknown)
 
 
@@ -71,14 +71,29 @@ def of_function(function: Any) -> Iterator[tuple[Any, Scope]]:
     if inspect.ismethod(function):
         yield from of_function(function.__func__)
     elif inspect.isfunction(function):
-        scope = collections.ChainMap(_captured(function), function.__globals__)
-        yield from ((annotation, scope) for annotation in written_on(function).values())
+        owner = _owner(function)
+        scope = collections.ChainMap(_captured(function), _nested(owner) if owner else {}, function.__globals__)
+        for annotation in written_on(function).values():
+            yield annotation, scope
+            if owner and re.search(r"\bSelf\b", str(annotation)):
+                yield owner, scope
     elif hasattr(function, "func"):  # functools.partial
         yield from of_function(function.func)
     elif isinstance(function, type):
         yield function, {}
     elif callable(function) and inspect.isfunction(type(function).__call__):
         yield from of_function(type(function).__call__)
+
+
+def _owner(function: types.FunctionType) -> type | None:
+    """The class in whose body a method was written."""
+    owner, names = None, function.__globals__
+    for name in function.__qualname__.split(".")[:-1]:
+        owner = names.get(name)
+        if not isinstance(owner, type):
+            return None
+        names = dict(vars(owner))
+    return owner
 
 
 def _captured(function: types.FunctionType) -> dict[str, Any]:
@@ -92,22 +107,28 @@ def _captured(function: types.FunctionType) -> dict[str, Any]:
     return captured
 
 
-def of_class(cls: type) -> dict[str, tuple[Any, Scope]]:
+def of_class(cls: type, around: Scope = types.MappingProxyType({})) -> dict[str, tuple[Any, Scope]]:
     """The annotation of each attribute, inherited ones included."""
     found: dict[str, tuple[Any, Scope]] = {}
     for base in reversed(cls.__mro__):
         if base.__module__.partition(".")[0] not in ("builtins", "typing", "enum", "pydantic"):
-            scope = _scope_of(base)
+            scope = _scope_of(base, around)
             found |= {name: (annotation, scope) for name, annotation in written_on(base).items()}
     if is_model(cls):  # pydantic has already resolved local names and type parameters.
         fields = cls.model_fields  # type: ignore[attr-defined]
-        found |= {name: (field.annotation, _scope_of(cls)) for name, field in fields.items()}
+        scope = _scope_of(cls, around)
+        found |= {name: (field.annotation, scope) for name, field in fields.items()}
     return found
 
 
-def _scope_of(cls: type) -> Scope:
-    nested = {name: value for name, value in vars(cls).items() if isinstance(value, type)}
-    return collections.ChainMap({cls.__name__: cls, **nested}, _module_scope(cls.__module__))
+def _nested(cls: type) -> dict[str, Any]:
+    return {cls.__name__: cls} | {name: value for name, value in vars(cls).items() if isinstance(value, type)}
+
+
+def _scope_of(cls: type, around: Scope) -> Scope:
+    # The neighbours of a local class are in no module, but the function that led here may have captured them.
+    local = dict(around) if "<locals>" in cls.__qualname__ else {}
+    return collections.ChainMap(_nested(cls), local, _module_scope(cls.__module__))
 
 
 def _module_scope(name: str | None) -> dict[str, Any]:
@@ -164,8 +185,8 @@ def fits(value: Any, annotation: Any, scope: Scope) -> bool:
         return True
     if isinstance(value, dict) and len(arguments) == 2:
         return all(fits(key, arguments[0], scope) and fits(item, arguments[1], scope) for key, item in value.items())
-    if origin is tuple and arguments and arguments[-1] is not ...:
+    if not arguments or not isinstance(value, list | tuple | set | frozenset | collections.deque):
+        return True
+    if origin is tuple and arguments[-1] is not ...:
         return len(value) == len(arguments) and all(map(fits, value, arguments, [scope] * len(value)))
-    if arguments and type(value) in (list, tuple, set, frozenset, collections.deque):
-        return all(fits(item, arguments[0], scope) for item in value)
-    return True
+    return all(fits(item, arguments[0], scope) for item in value)

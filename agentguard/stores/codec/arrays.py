@@ -20,17 +20,15 @@ def split(value: Any, *, keep_layout: bool) -> tuple[Any, ...]:
     )
     if isinstance(value, np.generic):
         back = build(*parts)[()]
-        if type(back) is not type(value) or (isinstance(value, str | bytes) and len(back) != len(value)):
+        # numpy drops the NULs that end a string.
+        if type(back) is not type(value) or (array.dtype.kind in "SU" and back != value):
             raise Unsupported("numpy cannot rebuild it exactly; convert it with item()")
     return parts
 
 
 def build(description: Any, shape: list[int], fortran: bool, content: Any) -> Any:
     dtype = descr_to_dtype(description)
-    if dtype.hasobject:
-        flat = np.fromiter([*content] if type(content) is list else None, dtype, len(content))  # type: ignore[call-overload]
-    else:
-        flat = np.frombuffer(content, dtype).copy()
+    flat = np.fromiter(content, dtype, len(content)) if dtype.hasobject else np.frombuffer(content, dtype).copy()
     return flat.reshape(shape, order="F" if fortran else "C")
 
 

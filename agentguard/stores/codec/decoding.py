@@ -73,14 +73,14 @@ class _Raising:
             from agentguard.stores.codec import instances
 
             cls = known.find(name, self._types)
-            layout = instances.layout_of(cls) if cls else None
+            layout = instances.layout_of(cls) if cls is not None else None
             if layout is None:
                 raise CheckpointError(
                     f"a saved value is of the class {known.shown(name)}, which is not known here: "
                     "name it in the step's return annotation, or pass it to register_type()"
                 )
             if layout.kind != kind:
-                raise layout.changed(f"it was saved as a {kind} and is now a {layout.kind}")
+                raise layout.changed(f"it was of the kind {kind!r} and is now of the kind {layout.kind!r}")
             build = self._builders[name, kind] = layout.build
         return build(*parts)
 

@@ -31,8 +31,8 @@ def encode(value: object, types: KnownTypes | None = None) -> bytes:
     data = None
     if _is_plain(value):
         try:
-            data = Packer().pack(value)
-        except (OverflowError, UnicodeEncodeError):  # A huge integer or a lone surrogate.
+            data = Packer(strict_types=True).pack(value)
+        except (OverflowError, UnicodeEncodeError, TypeError):  # A huge integer or a lone surrogate.
             data = None
     if data is None:
         data = forms.TAGGED + forms.VERSION + Lowering(types).pack(value)
@@ -170,7 +170,7 @@ class Lowering:
         layout = _instances().layout_of(cls)
         if layout is None:
             raise Unsupported(
-                "use a dataclass, a pydantic model or built-in types, or call "
+                "use built-in types, a dataclass or a pydantic model, or call "
                 f"register_type({cls.__name__}, encode=..., decode=...)"
             )
         return self.tagged(forms.INSTANCE, self.lower_all(self.instance_parts(value, layout)))
@@ -181,7 +181,7 @@ class Lowering:
             name = known.stored_name(cls)
             found = known.find(name, self._types)
             if found is not cls and (found := known.find(name, self._types, afresh=True)) is not cls:
-                clash = "another class has the same name, so " if found else ""
+                clash = "another class has the same name, so " if found is not None else ""
                 raise Unsupported(
                     f"{clash}it would not be found again on loading; "
                     f"name it in the step's return annotation, or call register_type({cls.__name__})"

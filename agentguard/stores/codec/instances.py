@@ -187,12 +187,7 @@ class Attributes(Record):
         declared = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
         self._declared = {field.name: field for field in declared}
         super().__init__(cls, self._declared)
-        self._slots = {
-            name: slot
-            for base in reversed(cls.__mro__)
-            for name, slot in vars(base).items()
-            if isinstance(slot, types.MemberDescriptorType)
-        }
+        self._slots = _slots(cls)
         if not dataclasses.is_dataclass(cls):
             # With no declared fields, the constructor's parameters are the best sign of which attributes it expects.
             self.kind = "plain object"
@@ -273,6 +268,15 @@ class Model(Record):
         return value
 
 
+def _slots(cls: type) -> dict[str, types.MemberDescriptorType]:
+    return {
+        name: slot
+        for base in reversed(cls.__mro__)
+        for name, slot in vars(base).items()
+        if isinstance(slot, types.MemberDescriptorType)
+    }
+
+
 def _is_pydantic_field(default: Any) -> bool:
     return isinstance(default, getattr(sys.modules.get("pydantic.fields"), "FieldInfo", ()))
 
@@ -318,5 +322,5 @@ def layout_of(cls: type) -> Layout | None:
     if not _is_all_attributes(cls):
         return None
     if annotations.is_model(cls):
-        return Model(cls)
+        return Model(cls) if all(name.startswith("__pydantic") for name in _slots(cls)) else None
     return Attributes(cls) if dataclasses.is_dataclass(cls) or cls in registered else None

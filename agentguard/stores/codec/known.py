@@ -4,8 +4,8 @@ import functools
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar, overload
+from collections.abc import Callable, Iterator
+from typing import Any, ForwardRef, NamedTuple, TypeVar, overload
 
 from agentguard import _options
 from agentguard.stores.codec.forms import form_of
@@ -32,7 +32,7 @@ def _script_module(main: str) -> str:
     script = sys.modules.get(main)
     if spec := getattr(script, "__spec__", None):
         return str(spec.name)
-    file = getattr(script, "__file__", None)
+    file: str | None = getattr(script, "__file__", None)
     if not file:
         return "__main__"
     folder, name = os.path.split(os.path.splitext(os.path.abspath(file))[0])
@@ -58,33 +58,60 @@ def shown(name: str) -> str:
 class KnownTypes:
     """The classes that one function's values may be made of, besides the registered ones."""
 
-    __slots__ = ("_function", "_named", "_related")
+    __slots__ = ("_found", "_function")
 
     def __init__(self, function: Callable[..., Any] | None = None) -> None:
         self._function = function
-        self._named: dict[str, type] = {}
-        self._related: dict[str, type] = {}
+        self._found: dict[bool, dict[str, type]] = {}
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "KnownTypes":
         """Know the classes that ``function``'s annotations lead to. They are read when one is first needed."""
         return cls(function)
 
-    def _roots(self) -> Iterable[tuple[Any, Any]]:
+    def _classes(self, *, subclasses: bool, afresh: bool = False) -> dict[str, type]:
+        """The known classes by name. Of two with one name, the nearer counts, or else the newer."""
+        found = self._found.get(subclasses)
+        if found is None or afresh:
+            found = {}
+            for cls in self._reachable(subclasses):
+                found.setdefault(class_name(cls), cls)
+            self._found[subclasses] = found
+        return found
+
+    def _reachable(self, subclasses: bool) -> Iterator[type]:
         from agentguard.stores.codec import annotations
 
+        waiting: deque[tuple[Any, annotations.Scope]] = deque()
         if self._function is None:
-            return [(cls, {}) for cls in reversed(list(registered))]
-        return annotations.of_function(self._function)
+            waiting += ((cls, {}) for cls in reversed(list(registered)))
+        else:
+            waiting += annotations.of_function(self._function)
+        seen: dict[object, object] = {}
+        while waiting:
+            annotation, scope = item = waiting.popleft()
+            text = annotation.__forward_arg__ if isinstance(annotation, ForwardRef) else annotation
+            key = (text, id(scope)) if isinstance(text, str) else id(annotation)
+            if key in seen:
+                continue
+            seen[key] = item  # Keeps it alive, so that its id is not given to another.
+            if not isinstance(annotation, type):
+                waiting += annotations.inside(annotation, scope)
+            elif annotation.__module__ not in _TOO_GENERAL or annotation in registered or _is_made(annotation):
+                yield annotation
+                waiting += annotations.of_class(annotation, scope).values()
+                if subclasses and not form_of(annotation):
+                    waiting += ((child, scope) for child in self._lasting_subclasses(annotation))
 
-    def _search(self, *, subclasses: bool) -> dict[str, type]:
-        # A class made by the function's own body does not exist in a process that replays instead of calling it.
-        own = f"{getattr(self._function, '__qualname__', '')}.<locals>."
-        found: dict[str, type] = {}
-        for cls in _reachable(self._roots(), subclasses):
-            if not cls.__qualname__.startswith(own):
-                found.setdefault(class_name(cls), cls)
-        return found
+    def _lasting_subclasses(self, base: type) -> Iterator[type]:
+        """Leave out those that a running step may have made: a process that replays the step would not have them."""
+        child: type
+        for child in reversed(type.__subclasses__(base)):
+            maker = _maker(child)
+            if child.__name__.endswith("]"):  # pydantic makes a class of Box[int] when it first meets it.
+                yield from self._lasting_subclasses(child)
+            elif maker == _maker(base) or getattr(self._function, "__qualname__", "").startswith(maker):
+                yield child
 
 
 _registry = KnownTypes()
@@ -94,48 +121,30 @@ def find(name: str, types: KnownTypes | None, *, afresh: bool = False) -> type |
     """Return the known class that a stored name stands for. Nothing is imported."""
     plain = name.removeprefix(_FROM_SCRIPT)
     sources = (_registry,) if types is None else (types, _registry)
-    for source in sources:
-        if afresh or not source._named:
-            source._named = source._search(subclasses=False)
-        if plain in source._named:
-            return source._named[plain]
-    for source in sources:
-        if afresh or not source._related:
-            source._related = source._search(subclasses=True)
-        if plain in source._related:
-            return source._related[plain]
+    for subclasses in (False, True):
+        for source in sources:
+            if (cls := source._classes(subclasses=subclasses, afresh=afresh).get(plain)) is not None:
+                return cls
     if not afresh:  # Classes may have been defined since the last search.
         return find(name, types, afresh=True)
     # A script has no one module name: it may be imported under another, or run from a copy.
-    alike = {
-        cls
-        for source in sources
-        for cls in source._related.values()
+    alike = [
+        (classes, cls)
+        for classes in (source._classes(subclasses=True) for source in sources)
+        for cls in classes.values()
         if cls.__qualname__ == name.partition(":")[2] and (name != plain or cls.__module__ in _MAIN)
-    }
-    return alike.pop() if len(alike) == 1 else None
+    ]
+    if len({cls for _, cls in alike}) != 1:
+        return None
+    classes, cls = alike[0]
+    classes[plain] = cls
+    return cls
 
 
-def _reachable(roots: Iterable[tuple[Any, Any]], subclasses: bool) -> Iterator[type]:
-    """Classes nearest first, and of two subclasses with one name the newer first."""
-    from agentguard.stores.codec import annotations
-
-    waiting = deque(roots)
-    seen: dict[object, object] = {}
-    while waiting:
-        annotation, scope = item = waiting.popleft()
-        text = getattr(annotation, "__forward_arg__", annotation)
-        key = (text, id(scope)) if isinstance(text, str) else id(annotation)
-        if key in seen:
-            continue
-        seen[key] = item  # Keeps it alive, so that its id is not given to another.
-        if not isinstance(annotation, type):
-            waiting += annotations.inside(annotation, scope)
-        elif annotation.__module__ not in _TOO_GENERAL or annotation in registered or _is_made(annotation):
-            yield annotation
-            waiting += annotations.of_class(annotation).values()
-            if subclasses and not form_of(annotation):
-                waiting += ((child, scope) for child in reversed(type.__subclasses__(annotation)))
+def _maker(cls: type) -> str:
+    """The start of a local class's name, which says what function made it."""
+    function, separator, _ = cls.__qualname__.rpartition("<locals>.")
+    return function + separator
 
 
 def _is_made(cls: type) -> bool:
@@ -176,6 +185,6 @@ def register_type(cls: Any = None, /, *, encode: Any = None, decode: Any = None)
         raise TypeError(f"{cls.__qualname__} keeps state outside its attributes, so it needs encode= and decode=")
     registered.pop(cls, None)
     registered[cls] = Converter(encode, decode) if encode else None
-    _registry._named, _registry._related = {}, {}
+    _registry._found = {}
     instances.layout_of.cache_clear()
     return cls

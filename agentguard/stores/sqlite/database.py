@@ -5,6 +5,7 @@ import functools
 import os
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,9 +20,11 @@ PATIENCE = 30.0
 """Seconds to wait for another writer."""
 
 _MAX_OPEN_FILES = 32
+_TRUST_FILE_FOR = 0.02
 _PRAGMAS = (
     "synchronous = FULL",
     "fullfsync = ON",  # On macOS, a plain fsync leaves the data in the drive's cache.
+    "wal_autocheckpoint = 256",  # A sync is cheaper once the log is being reused than while it grows.
     "temp_store = MEMORY",
     "secure_delete = FAST",
     "journal_size_limit = 67108864",
@@ -50,6 +53,7 @@ class Database:
         self._writer = _Slot()
         self._reader = _Slot()
         self._file: tuple[int, int] | None = None
+        self._file_seen_at = 0.0
         self._process = _process()
         self._process.add(self)
 
@@ -73,6 +77,9 @@ class Database:
 
     def try_commit(self, statement: str, parameters: Sequence[object]) -> bool:
         """Commit one statement with the least work. False if it broke a constraint or needs a ``transaction``."""
+        # A write to a file that has been deleted would succeed, and be lost. Looking every time would cost too much.
+        if time.monotonic() - self._file_seen_at > _TRUST_FILE_FOR and not self._is_same_file():
+            return False
         writer = self._writer
         if not writer.lock.acquire(timeout=PATIENCE):
             raise self._busy()
@@ -114,7 +121,7 @@ class Database:
     @contextmanager
     def _using(self, slot: _Slot) -> Iterator[None]:
         try:
-            if self._file is not None and self._file != self._identity():
+            if self._file is not None and not self._is_same_file():
                 self.close()
             if not slot.lock.acquire(timeout=PATIENCE):
                 raise self._busy()
@@ -124,6 +131,13 @@ class Database:
                 slot.lock.release()
         except (sqlite3.Error, OSError, UnicodeDecodeError) as error:
             raise self._failure(error) from error
+
+    def _is_same_file(self) -> bool:
+        self._file_seen_at = time.monotonic()
+        try:
+            return self._file == self._identity()
+        except OSError:
+            return False
 
     def _identity(self) -> tuple[int, int] | None:
         try:

@@ -5,17 +5,20 @@ import os
 import sqlite3
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import msgpack
 
+from agentguard._errors import CorruptData
 from agentguard.stores.protocol import Append, Lease, RunEntry
 from agentguard.stores.refusals import lease_void, records_missing, run_held, wrong_position
 from agentguard.stores.sqlite.blobs import Blobs
 from agentguard.stores.sqlite.database import Database
 
 # A statement with many rows copies them all first, and is compiled once for each number of rows.
-_ROWS_AT_ONCE = 128
+_ROWS_AT_ONCE = 190  # Five parameters each, and old builds of SQLite allow 999.
 _BYTES_AT_ONCE = 1 << 20
 
 _HELD = "run_id = ? AND token = ?"
@@ -50,6 +53,15 @@ def _row(write: Append) -> tuple[str, str, int, int, bytes]:
     lease, position, records = write
     data = records[0] if len(records) == 1 else msgpack.packb(list(records))
     return lease.run_id, lease.token, position, len(records), data
+
+
+def _together(writes: Sequence[Append]) -> tuple[str, Sequence[object]] | None:
+    """One statement for several writes, if they are few, small and to different runs."""
+    if len(writes) > _ROWS_AT_ONCE or sum(len(record) for write in writes for record in write.records) > _BYTES_AT_ONCE:
+        return None
+    if len({write.lease.run_id for write in writes}) < len(writes):
+        return None
+    return _insert(len(writes)), list(chain.from_iterable(map(_row, writes)))
 
 
 def _records(run_id: str, rows: list[Any]) -> list[bytes]:
@@ -103,35 +115,24 @@ class SQLiteStore(Blobs):
             )
 
     def append(self, writes: Sequence[Append]) -> list[Exception | None]:
-        if len(writes) == 1:
-            if self._database.try_commit(_insert(1), _row(writes[0])):
-                return [None]
-        elif not writes or self._append_together(writes):
+        # The fewer statements the better: after each, this thread has to win the interpreter lock back.
+        if not writes:
+            return []
+        together = (_insert(1), _row(writes[0])) if len(writes) == 1 else _together(writes)
+        if together and self._database.try_commit(*together):
             return [None] * len(writes)
+        answers: list[Exception | None] = []
         with self._database.transaction() as connection:
-            return [_append(connection, write) for write in writes]
-
-    def _append_together(self, writes: Sequence[Append]) -> bool:
-        """Try a single statement: each further one would have to win the interpreter lock back."""
-        values = [value for write in writes for value in _row(write)]
-        if len(set(values[::5])) < len(writes) or sum(map(len, values[4::5])) > _BYTES_AT_ONCE:  # type: ignore[arg-type]
-            return False
-        if len(writes) <= _ROWS_AT_ONCE:
-            return self._database.try_commit(_insert(len(writes)), values)
-        try:
-            with self._database.transaction() as connection:
-                for start in range(0, len(values), 5 * _ROWS_AT_ONCE):
-                    part = values[start : start + 5 * _ROWS_AT_ONCE]
-                    try:
-                        connection.execute(_insert(len(part) // 5), part)
-                    except sqlite3.IntegrityError:
-                        raise _Refused from None
-        except _Refused:
-            return False
-        return True
+            for start in range(0, len(writes), _ROWS_AT_ONCE):
+                answers += _append_all(connection, writes[start : start + _ROWS_AT_ONCE])
+        return answers
 
     def read(self, run_id: str) -> list[bytes]:
-        return _records(run_id, self._database.query(_READ, (run_id,)))
+        try:
+            rows = self._database.query(_READ, (run_id,))
+        except CorruptData as error:
+            raise CorruptData(f"cannot read run {run_id!r}: {error}") from error
+        return _records(run_id, rows)
 
     def clear(self, lease: Lease) -> None:
         self._drop_records(lease, "UPDATE runs SET length = 0, last = 0")
@@ -160,13 +161,17 @@ class SQLiteStore(Blobs):
         self._database.close()
 
 
-class _Refused(Exception):
-    """Rolls back a batch in which some write needs an answer of its own."""
-
-
 def _change(connection: sqlite3.Connection, lease: Lease, statement: str, *values: object) -> None:
     if not connection.execute(f"{statement} WHERE {_HELD}", (*values, lease.run_id, lease.token)).rowcount:
         raise lease_void(lease)
+
+
+def _append_all(connection: sqlite3.Connection, writes: Sequence[Append]) -> list[Exception | None]:
+    if together := _together(writes):
+        with suppress(sqlite3.IntegrityError):
+            connection.execute(*together)
+            return [None] * len(writes)
+    return [_append(connection, write) for write in writes]
 
 
 def _append(connection: sqlite3.Connection, write: Append) -> Exception | None:
