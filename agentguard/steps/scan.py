@@ -16,7 +16,7 @@ from agentguard._options import Seconds
 from agentguard.budgets.api import beat, check
 from agentguard.budgets.frames import NOTHING
 from agentguard.budgets.protocols import Slots
-from agentguard.budgets.scope import Budget, current_budget
+from agentguard.budgets.scope import Budget, current, current_budget
 from agentguard.steps.decorator import spec_of
 from agentguard.steps.lanes import Lane, Unstated, require_stated
 from agentguard.steps.options import margin_before
@@ -117,6 +117,7 @@ class _Scanner(Generic[Item, Value]):
             await self._work()
 
     async def _work(self) -> None:
+        current.set(self._scope)  # Not the lane that started this one.
         scope, slots = Budget(), self._slots
         lane = scope.lane = Lane()
         scope.quiet = True

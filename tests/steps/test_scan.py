@@ -89,3 +89,10 @@ async def test_mistakes_are_plain_errors():
         await ag.scan(wait, "abc")
     with pytest.raises(ValueError, match="concurrency"):
         await ag.scan(wait, [1], concurrency=0)
+
+
+@virtual
+async def test_the_time_of_every_item_is_accounted_for():
+    with ag.budget(name="scan") as scope:
+        await ag.scan(wait, [1, 2, 3, 4], concurrency=4)
+    assert str(scope.timings) == "scan 4 s\n└─ wait 10 s (4 calls)"
