@@ -95,7 +95,6 @@ class _Watcher:
 
 
 _watcher = _Watcher()
-_roots: set[int] = set()
 
 
 class Child:
@@ -103,7 +102,7 @@ class Child:
 
     def __init__(self, command: Any, env: Mapping[Any, Any], *, folder: str = "", **options: Any) -> None:
         self.folder = folder
-        self.tree = tree = Tree(os.urandom(8).hex(), time.time(), others=_roots)
+        self.tree = tree = Tree(os.urandom(8).hex(), time.time())
         self.marks = {native(MARKS): native(f"{os.environ.get(MARKS, '')} {tree.mark}".lstrip())}
         # Told first, so that there is no moment at which our death would leave the child behind.
         _watcher.tell(tree.mark, (tree.born, 0, folder))
@@ -115,7 +114,7 @@ class Child:
             self.release()
             raise
         tree.root = self.process.pid
-        _roots.add(tree.root)
+        trees.roots.add(tree.root)
         _watcher.tell(tree.mark, (tree.born, tree.root, folder))
 
     def end(self, *, escaped: bool = True) -> None:
@@ -130,7 +129,7 @@ class Child:
         """Remove its folder and stop watching it."""
         if self.folder:
             remove_folder(self.folder)
-        _roots.discard(self.tree.root)
+        trees.roots.discard(self.tree.root)
         _watcher.tell(self.tree.mark, None)
 
 
@@ -157,7 +156,7 @@ def _forget() -> None:
     global _watcher
     _watcher.close()  # Or the watcher would not see our parent die.
     _watcher = _Watcher()
-    _roots.clear()
+    trees.forget()
 
 
 if hasattr(os, "register_at_fork"):

@@ -86,19 +86,21 @@ class Definition:
             (id(each.__globals__), name): each.__globals__ for each in functions for name in _globals(each.__code__)
         }
         self._spaces, self._names = list(names.values()), [name for _, name in names]
-        self._cells = [cell for each in functions for cell in each.__closure__ or () if _is_filled(cell)]
+        self._cells = [cell for each in functions for cell in each.__closure__ or ()]
         self._attributes: list[Mapping[str, Any]] = [vars(each) for each in self.copied]
         self._values = self._referred_to()
 
         data = self._values[: len(self._names) + len(self._cells)]
-        data += [value for each in classes for name, value in vars(each).items() if not name.startswith("__")]
+        data += [
+            value for each in classes for name, value in vars(each).items() if not name.startswith(("__", "_abc_"))
+        ]
         data += [value for each in functions for value in (each.__defaults__, each.__kwdefaults__)]
         self._data = [value for value in data if not isinstance(value, _FIXED)]
         self._fingerprint = self._take_fingerprint()
 
     def _referred_to(self) -> list[Any]:
         values = list(map(dict.get, self._spaces, self._names))
-        values += [cell.cell_contents for cell in self._cells]
+        values += map(_contents, self._cells)
         for attributes in self._attributes:
             values += attributes.values()
         return values
@@ -121,10 +123,11 @@ def _globals(code: CodeType) -> Iterator[str]:
             yield from _globals(constant)
 
 
-def _is_filled(cell: Any) -> bool:
-    with suppress(ValueError):
-        return cell.cell_contents is not cell
-    return False
+def _contents(cell: Any) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # Not assigned yet.
+        return ...
 
 
 class Outbound(Pickler):

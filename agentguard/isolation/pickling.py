@@ -6,11 +6,13 @@ import marshal
 import pickle
 import sys
 from collections.abc import Callable
-from functools import reduce
+from functools import lru_cache, reduce
 from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
+
+_CACHED: type[Any] = type(lru_cache(print))
 
 loading = False
 """Whether this is a worker that is unpickling a call, and so perhaps importing its module."""
@@ -34,6 +36,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_error(value)
         if type(value) is FunctionType and (depth := _depth_behind_its_name(value)):
             return _unwrap, (value.__module__, value.__qualname__, depth)
+        if type(value) is _CACHED and (value.__module__ == "__main__" or "<" in value.__qualname__):
+            return _cache, (value.__wrapped__, value.cache_parameters())
         if type(value) is CodeType:
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file name, which tracebacks need.
         if isinstance(value, staticmethod):
@@ -75,6 +79,10 @@ def _depth_behind_its_name(function: FunctionType) -> int:
 
 def _unwrap(module: str, name: str, depth: int) -> Any:
     return reduce(getattr, [*name.split("."), *["__wrapped__"] * depth], importlib.import_module(module))
+
+
+def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
 
 
 def _reduce_error(error: BaseException) -> Any:

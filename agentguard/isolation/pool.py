@@ -21,6 +21,8 @@ CORES = max(2, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") 
 MAX_WORKERS = max(64, 2 * CORES)
 SHORT_CALL = 0.02
 """A call that has run longer than this is no longer worth waiting for, so hung calls hold nobody up."""
+SHORT_START = 1.0
+"""The same for a worker that is starting."""
 IDLE_SECONDS = 3.0
 LOADING_SECONDS = 60.0
 """How long a worker may go on with a slow import after its caller has gone, for the sake of the next one."""
@@ -43,6 +45,7 @@ class Worker:
         self.calls_made = 0
         self.since = time.monotonic()
         """When it was last taken or given back."""
+        self._prints_to = _outputs()
         self.ends = Ends()
         try:
             self.calls, stdin = self.ends.open(we_write=True)
@@ -63,10 +66,18 @@ class Worker:
         return bool(self.loading and not self.unread)
 
     def is_intact(self) -> bool:
-        return self.child.process.poll() is None and os.path.isdir(self.folder)
+        return self.child.process.poll() is None and os.path.isdir(self.folder) and self._prints_to == _outputs()
 
     def is_due_to_retire(self, now: float) -> bool:
         return now - self.since > (LOADING_SECONDS if self.is_stuck_loading() else IDLE_SECONDS) or not self.is_intact()
+
+
+def _outputs() -> tuple[int, int] | None:
+    """Which files our stdout and stderr are. A worker goes on printing to those it was started with."""
+    try:
+        return os.fstat(1).st_ino, os.fstat(2).st_ino
+    except OSError:
+        return None
 
 
 def _hand_over(fds: list[int]) -> tuple[list[int], dict[str, Any]]:
@@ -131,7 +142,9 @@ class Pool:
                     self._idle.remove(worker)
                     break
             else:
-                soon_free = sum(now - each.since < SHORT_CALL or not each.calls_made for each in self._busy)
+                soon_free = sum(
+                    now - each.since < (SHORT_CALL if each.calls_made else SHORT_START) for each in self._busy
+                )
                 if soon_free >= CORES or len(self._busy) + len(self._idle) >= MAX_WORKERS:
                     return None
                 worker = Worker()

@@ -24,7 +24,7 @@ from agentguard.isolation import definitions, pickling, surroundings
 from agentguard.isolation.beats import Beats
 from agentguard.isolation.channel import Message, Surroundings, pack, read_messages
 from agentguard.isolation.definitions import Homebound
-from agentguard.isolation.surroundings import environment, remove_folder
+from agentguard.isolation.surroundings import Scratch, environment
 from agentguard.telemetry.events import Event, subscribe
 from agentguard.telemetry.spans import continue_trace
 
@@ -149,6 +149,7 @@ class _Server:
         self._parent = parent
         self._surroundings: Surroundings
         self._variables: dict[Any, Any] = {}
+        self._scratch = Scratch()
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def serve(self, changed: Surroundings | None, needs: Any, forget: bool, pickled: bytes, terms: Any) -> None:
@@ -195,7 +196,6 @@ class _Server:
         trace: dict[str, str],
         on_trio: bool,
     ) -> Message:
-        scratch = f"{surroundings.home}{os.sep}scratch-{number}"
         # Entered outside any loop, so it only informs: it is the parent that ends the call.
         root = Budget(name=path or None)
         root.quiet, root.movable = True, movable
@@ -203,8 +203,7 @@ class _Server:
         root.on_beat = beats.beat
         root.frame = _RemoteFrame(self._parent, number, beats)
         try:
-            os.mkdir(scratch)
-            self._settle_in(scratch)
+            self._settle_in(self._scratch.open())
             function, args, kwargs = self._load(pickled)
             root.seconds = deadline - root.now()
             with continue_trace(trace), root:
@@ -219,7 +218,7 @@ class _Server:
             return "error", number, _pickle_error(error, path), _format(error), root.tally
         finally:
             beats.close()
-            remove_folder(scratch)
+            self._scratch.close()
 
     def _await(self, awaitable: Awaitable[Any], on_trio: bool) -> Any:
         async def wait() -> Any:

@@ -1,5 +1,6 @@
 """The environment and folders of a child process. Light enough for a worker to import as it starts."""
 
+import itertools
 import os
 import shutil
 import sys
@@ -16,6 +17,30 @@ home = ""
 def lasting_folder() -> str:
     """A place for temporary files that outlast an isolated call."""
     return home or tempfile.gettempdir()
+
+
+class Scratch:
+    """Gives each call in a worker an empty folder, under a name that is gone when the call ends."""
+
+    def __init__(self) -> None:
+        self._paths = (os.path.join(home, f"scratch-{number}") for number in itertools.count())
+        self._path = next(self._paths)
+        self._exists = False
+
+    def open(self) -> str:
+        if not self._exists:
+            os.mkdir(self._path)
+        return self._path
+
+    def close(self) -> None:
+        used, self._path, self._exists = self._path, next(self._paths), False
+        with suppress(OSError):
+            # An unused one is passed on, since removing a folder takes a millisecond on some disks.
+            if not os.listdir(used):
+                os.rename(used, self._path)
+                self._exists = True
+                return
+        remove_folder(used)
 
 
 def remove_folder(folder: str) -> None:

@@ -9,13 +9,14 @@ is cheap, and only the few sessions younger than the tree need a closer look.
 import os
 import signal
 import sys
+import threading
 import time
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import psutil
 
-GRACE = 0.25
+GRACE = 0.2
 """Seconds between TERM and KILL."""
 KILL_PATIENCE = 1.0
 """How long to wait for what even KILL does not end at once, such as a read from a dead disk."""
@@ -26,58 +27,80 @@ WATCHER = "watcher"
 
 _GONE = (psutil.Error, OSError)
 
+roots: set[int] = set()
+"""The first processes of our own trees."""
+
+
+class _Census:
+    """One look at the machine's processes, which any number of trees can share."""
+
+    def __init__(self) -> None:
+        self.sessions: dict[int, list[int]] = {}
+        self._started: dict[int, float] = {}
+        self._origins: dict[int, set[int | str]] = {}
+        if sys.platform != "win32":
+            for pid in psutil.pids():
+                try:
+                    session = os.getsid(pid)
+                except OSError:
+                    continue
+                self.sessions.setdefault(session, []).append(pid)
+        self.sessions.pop(0, None)  # The kernel's own, and those that began outside our container.
+        self.strangers = self.sessions.keys() - roots
+
+    def started(self, session: int) -> float:
+        if session not in self._started:
+            pids = self.sessions[session]
+            self._started[session] = time.time()
+            with suppress(*_GONE):
+                self._started[session] = psutil.Process(session if session in pids else pids[0]).create_time()
+        return self._started[session]
+
+    def origins(self, session: int) -> set[int | str]:
+        """The parents and marks of its processes."""
+        if session not in self._origins:
+            origins = self._origins[session] = set()
+            for pid in self.sessions[session]:
+                with suppress(*_GONE):
+                    process = psutil.Process(pid)
+                    origins.add(process.ppid())
+                    origins.update(process.environ().get(MARKS, "").split())
+        return self._origins[session]
+
 
 class Tree:
     """``root`` is the first process, which leads a session of its own. It is 0 until that has started."""
 
-    def __init__(self, mark: str, born: float, root: int = 0, others: Container[int] = ()) -> None:
+    def __init__(self, mark: str, born: float, root: int = 0) -> None:
         self.mark = mark
         self.born = born
         self.root = root
-        self._others = others
-        self._sessions: set[int] = set()
-        self._foreign = {0}
+        self._escaped: set[int] = set()
+        self._foreign: set[int] = set()
         self._seen: set[psutil.Process] = set()
 
-    def members(self, *, escaped: bool = True) -> list[int]:
+    def members(self, census: _Census | None = None, *, escaped: bool = True) -> list[int]:
         """The ids of its processes, zombies too. ``escaped`` looks also for sessions that they have started."""
         if sys.platform == "win32":
             return self._descendants()
-        sessions: dict[int, list[int]] = {}
-        for pid in psutil.pids():
-            try:
-                sessions.setdefault(os.getsid(pid), []).append(pid)
-            except OSError:
-                continue
+        census = census or _Census()
         # An id is free for reuse once its session is empty.
-        self._sessions &= sessions.keys()
-        self._foreign &= sessions.keys()
-        found = [pid for session in {self.root, *self._sessions} - {0} for pid in sessions.pop(session, ())]
-        while escaped:
-            unknown = (each for each in sessions if each and each not in self._foreign and each not in self._others)
-            ours = [session for session in unknown if self._claims(session, sessions[session], found)]
-            self._sessions.update(ours)
-            found += [pid for session in ours for pid in sessions.pop(session)]
-            escaped = bool(ours)
+        self._escaped = self._escaped & census.strangers
+        self._foreign = self._foreign & census.strangers
+        ours = {self.root, *self._escaped}
+        found = [pid for session in ours for pid in census.sessions.get(session, ())]
+        if not escaped:
+            return found
+        unknown = census.strangers - ours - self._foreign
+        # Start times are counted from a boot time in whole seconds.
+        young = {each for each in unknown if census.started(each) >= self.born - 2}
+        young = {each for each in young if WATCHER not in census.origins(each)}
+        self._foreign = self._foreign | (unknown - young)
+        while claimed := {each for each in young if not census.origins(each).isdisjoint([self.mark, *found])}:
+            young -= claimed
+            self._escaped = self._escaped | claimed
+            found += [pid for session in claimed for pid in census.sessions[session]]
         return found
-
-    def _claims(self, session: int, pids: list[int], members: list[int]) -> bool:
-        processes = []
-        for pid in pids:
-            with suppress(*_GONE):
-                processes.append(process := psutil.Process(pid))
-                # Start times are counted from a boot time in whole seconds.
-                if process.create_time() < self.born - 2:
-                    self._foreign.add(session)
-                    return False
-        for process in processes:
-            with suppress(*_GONE):
-                marks = []
-                with suppress(psutil.AccessDenied):
-                    marks = process.environ().get(MARKS, "").split()
-                if WATCHER not in marks and (self.mark in marks or process.ppid() in members):
-                    return True
-        return False
 
     def _descendants(self) -> list[int]:
         with suppress(*_GONE):
@@ -89,33 +112,101 @@ class Tree:
         return [process.pid for process in self._seen if process.is_running()]
 
 
+class _Ending:
+    def __init__(self, tree: Tree, escaped: bool, reap: Callable[[], object]) -> None:
+        self._tree, self._escaped, self._reap = tree, escaped, reap
+        self._asked: set[int] = set()
+        self._since: float | None = None
+        self.done = threading.Event()
+
+    def advance(self, census: _Census) -> float | None:
+        """Returns how soon to look again; None once it is over."""
+        self._reap()
+        members = self._tree.members(census, escaped=self._escaped)
+        if self._since is None:
+            self._since = time.monotonic()
+        elif not any(_is_alive(pid, collect=pid != self._tree.root) for pid in members):
+            self._reap()
+            return None
+        waited = time.monotonic() - self._since
+        if waited < GRACE:
+            _signal(members, self._asked, kill=False)
+            return min(0.0005 + waited / 4, 0.01, GRACE - waited)
+        _signal(members, set(), kill=True)
+        return min(0.0005 + (waited - GRACE) / 4, 0.01) if waited < GRACE + KILL_PATIENCE else None
+
+    def kill_blindly(self) -> None:
+        if self._tree.root:
+            _signal([self._tree.root], set(), kill=True)
+
+
+class _Ender:
+    """Ends all trees from one thread, so that a hundred that expire together need one census and not a hundred."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._endings: list[_Ending] = []
+        self._added = threading.Event()
+        self._running = False
+
+    def add(self, endings: list[_Ending]) -> None:
+        with self._lock:
+            self._endings += endings
+            self._added.set()
+            running, self._running = self._running, True
+        if not running:
+            try:
+                threading.Thread(target=self._run, name="agentguard-ender", daemon=True).start()
+            except RuntimeError:  # The interpreter is exiting, or no more threads are to be had.
+                self._run()
+
+    def _run(self) -> None:
+        while True:
+            with self._lock:
+                self._endings = [each for each in self._endings if not each.done.is_set()]
+                endings = self._endings.copy()
+                if not endings:
+                    self._running = False
+                    return
+                self._added.clear()
+            self._added.wait(self._round(endings))
+
+    def _round(self, endings: list[_Ending]) -> float:
+        pauses = []
+        try:
+            census = _Census()
+            for ending in endings:
+                if (pause := ending.advance(census)) is None:
+                    ending.done.set()
+                else:
+                    pauses.append(pause)
+        except Exception:  # Out of descriptors, say, so that /proc cannot be read. The callers must still be freed.
+            for ending in endings:
+                if not ending.done.is_set():
+                    ending.kill_blindly()
+                    ending.done.set()
+        return min(pauses, default=0.0)
+
+
+_ender = _Ender()
+
+
 def end(trees: Iterable[Tree], *, escaped: bool = True, reap: Callable[[], object] = lambda: None) -> None:
     """TERM, a grace, then KILL. Blocks until nothing is left. ``reap`` collects the root, if it is our child."""
-    trees = list(trees)
-
-    def survivors() -> list[int]:
-        reap()
-        roots = [tree.root for tree in trees]
-        return [pid for tree in trees for pid in tree.members(escaped=escaped) if _is_alive(pid, pid not in roots)]
-
-    left = survivors()
-    started = time.monotonic()
-    asked: set[int] = set()
-    while left:
-        waited = time.monotonic() - started
-        if waited < GRACE:
-            _signal(left, asked, kill=False)
-            time.sleep(min(0.0005 + waited / 4, 0.01, GRACE - waited))
-        else:
-            _signal(left, set(), kill=True)
-            if waited > GRACE + KILL_PATIENCE:
-                break
-            time.sleep(0.0005 + (waited - GRACE) / 4)
-        left = survivors()
-    reap()
+    endings = [_Ending(tree, escaped, reap) for tree in trees]
+    _ender.add(endings)
+    for ending in endings:
+        ending.done.wait()
 
 
-def _is_alive(pid: int, collect: bool) -> bool:
+def forget() -> None:
+    """After a fork."""
+    global _ender
+    _ender = _Ender()
+    roots.clear()
+
+
+def _is_alive(pid: int, *, collect: bool) -> bool:
     with suppress(*_GONE):
         process = psutil.Process(pid)
         # The first thread shows as a zombie while the others are still on their way out.

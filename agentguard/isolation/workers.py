@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import anyio
 import anyio.lowlevel
 
-from agentguard._errors import WorkerDied
+from agentguard._errors import AgentGuardError, WorkerDied
 from agentguard.budgets import timings
 from agentguard.budgets.api import beat
 from agentguard.budgets.clock import Clock, Timer, loop_clock
@@ -158,7 +158,7 @@ class _Call:
             if not reusable:
                 reader.drain()
             if self._has_beaten or not reusable:
-                self._take_beat()
+                self._take_beat(announced=False)
         finally:
             reader.stop()
             if self._notices is not None:
@@ -234,7 +234,7 @@ class _Call:
             for kind, number, *content in take_messages(self._worker.unread):
                 self._handle(kind, number, content)
         except Exception as error:
-            self._end_with("failed", pickling.unsendable(f"something that {self._title()} reported", error))
+            self._end_with("failed", self._blame("a clean-up callback or event", error))
 
     def _handle(self, kind: str, number: int, content: list[Any]) -> None:
         if kind == "ready":
@@ -286,22 +286,24 @@ class _Call:
         self._worker.versions.update((each.token, each.version) for each in pickler.needs)
         self._notify("answer", [(each.token, each.pickled) for each in pickler.needs], pickled)
 
-    def _take_beat(self) -> None:
-        try:
-            self._read_mailboxes()
-        except Exception as error:
-            self._end_with("failed", pickling.unsendable(f"the partial result of {self._title()}", error))
-
-    def _read_mailboxes(self) -> None:
+    def _take_beat(self, *, announced: bool = True) -> None:
         if self._beat_timer is not None:
             self._beat_timer.cancel()
             self._beat_timer = None
         progress, partial, offered = (mailbox.take() for mailbox in self._worker.mailboxes)
-        done, total = (None, None) if progress is None else pickle.loads(progress)
-        value = NOTHING if partial is None else pickle.loads(partial)
-        beat(self._attempt, done, total, value)
-        if offered is not None:
-            self._frame.offer(value if offered == partial else pickle.loads(offered))
+        try:
+            done, total = (None, None) if progress is None else pickle.loads(progress)
+            value = NOTHING if partial is None else pickle.loads(partial)
+            if announced or progress or partial:
+                beat(self._attempt, done, total, value)
+            if offered is not None:
+                self._frame.offer(value if offered == partial else pickle.loads(offered))
+        except Exception as error:
+            self._end_with("failed", self._blame("a partial result", error))
+
+    def _blame(self, what: str, error: Exception) -> Exception:
+        # The run's journal may refuse a partial result, and says why itself.
+        return error if isinstance(error, AgentGuardError) else pickling.unsendable(f"{what} of {self._title()}", error)
 
     # The outcome
 

@@ -14,6 +14,7 @@ import pytest
 import agentguard as ag
 from agentguard.isolation.output import OutputTooLarge
 from tests.isolation.processes import (
+    budget_until,
     eventually,
     is_running,
     pids_in,
@@ -125,6 +126,15 @@ def test_expiry_ends_the_whole_tree(tree, every_loop, program):
     every_loop(main)
 
 
+async def test_many_trees_that_expire_together_are_all_ended():
+    printed = set()
+    with pytest.raises(ag.BudgetExceeded), budget_until(lambda partial: printed.add(partial) or len(printed) == 40):
+        async with anyio.create_task_group() as group:
+            for _ in range(40):
+                group.start_soon(ag.run_process, TREES["own session"])
+    assert running(b" ".join(printed)) == []
+
+
 async def test_the_first_process_is_reaped():
     with pytest.raises(ag.BudgetExceeded) as caught, until_ready():
         await ag.run_process("echo $$ ready; exec sleep 60")
@@ -234,6 +244,25 @@ def test_a_tree_dies_even_if_we_are_killed_as_it_starts():
             return process.info["cwd"] == folder and process.info["name"] in ("sh", "sleep")
 
         eventually(lambda: not any(map(is_ours, psutil.process_iter(["cwd", "name"]))))
+
+
+def test_one_watcher_serves_all_commands_and_is_replaced_if_killed():
+    code = """
+        async def main():
+            await asyncio.gather(*(ag.run_process("echo $$ >> pids; exec sleep 60") for _ in range(3)))
+        asyncio.run(main())
+    """
+    with started_script(code) as script:
+        eventually(lambda: Path("pids").exists() and len(Path("pids").read_bytes().split()) == 3)
+        commands = pids_in(Path("pids").read_bytes())
+
+        def watchers():
+            return {child.pid for child in psutil.Process(script.pid).children()} - set(commands)
+
+        [first] = watchers()
+        os.kill(first, signal.SIGKILL)
+        eventually(lambda: watchers() and first not in watchers())
+    eventually(lambda: not any(map(is_running, commands)))
 
 
 def test_a_fork_of_ours_does_not_keep_trees_alive():

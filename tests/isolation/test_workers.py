@@ -79,7 +79,7 @@ def test_large_values_pass_both_ways(every_loop):
 
 def test_a_script_with_no_main_guard_runs_once_and_gets_its_own_classes_back():
     output = run_script("""
-        import dataclasses, enum
+        import dataclasses, enum, functools
         print("top")
         UNIT = "m"
 
@@ -96,10 +96,14 @@ def test_a_script_with_no_main_guard_runs_once_and_gets_its_own_classes_back():
         class Odd(Exception):
             pass
 
+        @functools.cache
+        def same(n):
+            return n
+
         class Ruler:
             @ag.step(idempotent=True, timeout=30)
             def measure(self, n):
-                return n
+                return same(n)
 
         @ag.step(idempotent=True, breaker=True, fallback=lambda error, n: 0)
         async def factorial(n):
@@ -146,6 +150,19 @@ async def test_printing_and_reading_cannot_corrupt_the_channel():
         return sys.stdin.read()
 
     assert await call(noisy) == ""
+
+
+async def test_printing_follows_a_redirection(capfd):
+    await call(print, "shown")
+    assert capfd.readouterr().out == "shown\n"
+
+
+async def test_loops_in_several_threads_share_the_workers():
+    async def many(start):
+        return await asyncio.gather(*(call(abs, -number) for number in range(start, start + 100)))
+
+    results = await asyncio.gather(*(asyncio.to_thread(asyncio.run, many(start)) for start in (0, 100, 200)))
+    assert [number for each in results for number in each] == list(range(300))
 
 
 # Ending
