@@ -1,5 +1,6 @@
 import logging
 import socket
+import subprocess
 import traceback
 
 import pytest
@@ -38,6 +39,17 @@ def test_credentials_work_and_reach_no_error_log_or_repr(caplog):
     assert [error.__context__ for error in errors] == [None] * 3
     shown = [store.url, repr(store), repr(wrong), caplog.text, *map(traceback.format_exception_only, errors)]
     assert "hunter2" not in str(shown)
+
+
+def test_tls_checks_the_servers_certificate(program, tmp_path):
+    key, certificate, port = str(tmp_path / "key"), str(tmp_path / "certificate"), free_port()
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([program("openssl"), *request.split(), "-keyout", key, "-out", certificate], check=True)
+    tls = f"--port 0 --tls-port {port} --tls-auth-clients no".split()
+    with running_redis(*tls, "--tls-key-file", key, "--tls-cert-file", certificate, port=port):
+        assert open_store(f"rediss://127.0.0.1:{port}?ssl_ca_certs={certificate}").put_blob("key", b"a")
+        with pytest.raises(StoreError, match="certificate"):
+            open_store(f"rediss://127.0.0.1:{port}").runs()
 
 
 def test_a_server_that_never_answers_is_a_store_error():

@@ -13,7 +13,7 @@ import pytest
 
 from agentguard.stores import Append, CorruptData, RunLocked, StoreError, open_store
 from agentguard.stores.codec import seal, unseal
-from agentguard.stores.sqlite import blobs, database
+from agentguard.stores.sqlite import blobs, database, journals
 from tests.stores.processes import finish, python, start
 
 URL = "sqlite:///store.db"
@@ -120,23 +120,30 @@ def test_a_missing_record_is_noticed_and_the_run_can_be_cleared(row):
     assert store.read("audit") == []
 
 
-def test_damage_to_the_pages_of_a_journal_is_never_misread():
+def test_a_damaged_byte_anywhere_in_the_file_is_never_misread():
     store, rng = open_store(URL), random.Random(4)
-    payloads = [rng.randbytes(20) for _ in range(60)]
-    write(store, "run", *map(seal, payloads, range(60)))
-    [(page,)] = sql("SELECT rootpage FROM sqlite_master WHERE name = 'writes'")
+    payloads = [rng.randbytes(4) for _ in range(4)]
+    store.release(write(store, "payment", *map(seal, payloads, range(4))), finished=True)
     store.close()
     sound, refused = Path("store.db").read_bytes(), 0
-    for _ in range(200):
-        data = bytearray(sound)
-        data[(page - 1) * 4096 + rng.randrange(4096)] ^= rng.randrange(1, 256)
-        Path("store.db").write_bytes(data)
+    for at in [at for at, byte in enumerate(sound) if byte and not 120 < at < 4096]:
+        Path("store.db").write_bytes(sound[:at] + bytes([sound[at] ^ rng.randrange(1, 256)]) + sound[at + 1 :])
         try:
-            assert list(map(unseal, store.read("run"), range(99))) == payloads
-        except CorruptData:
+            store.acquire("payment", "owner", 600)
+            assert list(map(unseal, store.read("payment"), range(99))) == payloads
+        except (CorruptData, StoreError):
             refused += 1
         store.close()
-    assert refused > 50
+        Path("store.db-wal").unlink(missing_ok=True)
+    assert refused > 100
+
+
+@pytest.mark.parametrize("joins_any_bytes", {False, journals._JOINS_ANY_BYTES})
+def test_a_long_journal_is_read_in_pages_on_old_and_new_sqlite(monkeypatch, joins_any_bytes):
+    monkeypatch.setattr(journals, "_JOINS_ANY_BYTES", joins_any_bytes)
+    records = [b"", b"\0", *(random.Random(size).randbytes(size) for size in range(0, 900_000, 100_000)), b""]
+    write(open_store(URL), "run", *records)
+    assert open_store(URL).read("run") == records
 
 
 def test_a_full_disk_is_a_store_error_and_loses_nothing():

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -59,11 +59,23 @@ class Database:
 
     def query(self, statement: str, parameters: Sequence[object] = ()) -> list[Any]:
         """Run one reading statement. A store that does not exist has no rows, and is not created."""
+        with self._reading() as connection:
+            return connection.execute(statement, parameters).fetchall() if connection else []
+
+    @contextmanager
+    def snapshot(self) -> Iterator[sqlite3.Connection | None]:
+        """For several reading statements that must agree. ``None`` if the store does not exist."""
+        with self._reading() as connection, connection or nullcontext():
+            if connection:
+                connection.execute("BEGIN")
+            yield connection
+
+    @contextmanager
+    def _reading(self) -> Iterator[sqlite3.Connection | None]:
         with self._using(self._reader):
             if self._reader.connection is None:
                 self._reader.connection = self._open_reader()
-            connection = self._reader.connection
-            return connection.execute(statement, parameters).fetchall() if connection else []
+            yield self._reader.connection
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:

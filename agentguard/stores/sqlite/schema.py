@@ -22,6 +22,8 @@ _TABLES = (
         length INTEGER NOT NULL DEFAULT 0,
         last INTEGER NOT NULL DEFAULT 0
     )""",
+    # SQLite has no checksums, and with one damaged byte in its only index a run would seem new and start over.
+    "CREATE INDEX spare_run_ids ON runs ('.' || run_id)",
     "CREATE INDEX finished_runs ON runs (updated_at) WHERE finished",
     """CREATE TABLE writes (
         id INTEGER PRIMARY KEY,
