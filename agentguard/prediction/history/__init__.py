@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from agentguard.prediction.history.importing import Imported, import_file
     from agentguard.prediction.history.log import History, flush_all, history_for
     from agentguard.prediction.history.rows import HistoryRow
-    from agentguard.prediction.history.summaries import TaskSummary, attempts, summarize
+    from agentguard.prediction.history.summaries import TaskSummary, alert_thresholds, attempts, summarize
     from agentguard.prediction.history.table import Table
 
 _HOMES = {
@@ -32,7 +32,7 @@ _HOMES = {
     "importing": ("Imported", "import_file"),
     "log": ("History", "flush_all", "history_for"),
     "rows": ("HistoryRow",),
-    "summaries": ("TaskSummary", "attempts", "summarize"),
+    "summaries": ("TaskSummary", "alert_thresholds", "attempts", "summarize"),
     "table": ("Table",),
 }
 
@@ -50,6 +50,7 @@ __all__ = [
     "Table",
     "TaskSummary",
     "Timeout",
+    "alert_thresholds",
     "attempts",
     "export_csv",
     "find_false_kills",

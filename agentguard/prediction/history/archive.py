@@ -68,10 +68,10 @@ def entries(store: Store) -> list[Entry]:
 
 def load(store: Store, entry: Entry) -> Segment | None:
     """Return ``None`` for a damaged segment. Raises ``KeyError`` for one that has gone since it was listed."""
-    blob = store.get_blob(entry.key)
-    if blob is None:
-        raise KeyError(entry.key)
     try:
+        blob = store.get_blob(entry.key)
+        if blob is None:
+            raise KeyError(entry.key)
         return decode(blob)
     except CorruptData as error:
         _warn_once(f"skipping {entry.rows} history rows in {store.url}: {entry.key} is unreadable ({error})")

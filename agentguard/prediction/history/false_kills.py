@@ -37,6 +37,11 @@ class FalseKills:
     shadow: Mask
     """Finished runs that a learned limit would have cut, had it been in force."""
 
+    @property
+    def proven(self) -> Mask:
+        """The timeouts known to have cut healthy work."""
+        return self.marked | self.retried
+
 
 def find_false_kills(table: Table) -> FalseKills:
     marked = _marked(table)

@@ -1,10 +1,12 @@
 """What history says about each task."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from agentguard.prediction.history.arrays import Mask
+from agentguard._settings import settings
+from agentguard.prediction.history.arrays import Floats, Mask
 from agentguard.prediction.history.drift import Drift, measure_drift
 from agentguard.prediction.history.false_kills import FalseKills, find_false_kills
 from agentguard.prediction.history.rows import FALSE_KILL, FINISHED
@@ -28,7 +30,7 @@ class TaskSummary:
     shadow_kills: int
     """Finished runs that a learned limit in shadow mode would have cut."""
     lost: float
-    """The time spent in attempts that timed out."""
+    """The time lost to hangs: that of the timeouts which are not known to be false kills."""
     mean: float | None
     spread: float | None
     """The standard deviation."""
@@ -37,7 +39,9 @@ class TaskSummary:
     p99: float | None
     max: float | None
     limit: float | None
-    """The limit of the last attempt."""
+    """The median limit of the last 20 attempts, of those that had one."""
+    limit_used: float | None
+    """The share of its limit that the slowest 1% of the last 500 finished runs took."""
     source: str
     """The tier that predicted the last attempt."""
     first_seen: float
@@ -46,9 +50,25 @@ class TaskSummary:
     """As of the last attempt."""
 
 
+class Thresholds(NamedTuple):
+    timeout_rate: float
+    false_kill_rate: float
+    drift: float
+
+
+def alert_thresholds() -> Thresholds:
+    """Return the settings past which a task deserves attention."""
+    return Thresholds(settings.alert_timeout_rate, settings.alert_false_kill_rate, settings.alert_drift)
+
+
 def attempts(table: Table) -> Mask:
     """Select the rows that are attempts, and not marks on one."""
     return ~table.labels("cause").among(FALSE_KILL)
+
+
+def _quantile(values: Floats, share: float) -> float | None:
+    known = np.sort(values[np.isfinite(values)])
+    return float(known[int(share * len(known))]) if len(known) else None
 
 
 def summarize(table: Table, *, within: Mask | None = None, false_kills: FalseKills | None = None) -> list[TaskSummary]:
@@ -65,18 +85,19 @@ def summarize(table: Table, *, within: Mask | None = None, false_kills: FalseKil
             outcome.among("error"),
             timed_out,
             outcome.among("cancelled"),
-            kills.marked | kills.retried,
+            kills.proven,
             kills.shadow,
         )
     )
-    lost = tasks.tally(timed_out, duration)
+    lost = tasks.tally(timed_out & ~kills.proven, duration)
     summaries = []
     for code, every in tasks.groups(real & (tasks.tally(chosen) > 0).take(tasks.codes)):
+        every = every[np.argsort(started[every], kind="stable")]
         rows = every if within is None else every[chosen[every]]
         done = every[finished[every]]
         seconds = np.sort(duration[done if within is None else done[chosen[done]]])
-        starts = started[rows]
-        last = rows[len(rows) - 1 - starts[::-1].argmax()]
+        last, lately = rows[-1], done[-500:]
+        limited = lately[limits[lately] > 0]
         figures: list[float | None] = [None] * 6
         if len(seconds):
             places = np.array([0.5, 0.95, 0.99, 1]) * (len(seconds) - 1)
@@ -101,9 +122,10 @@ def summarize(table: Table, *, within: Mask | None = None, false_kills: FalseKil
                 p95=p95,
                 p99=p99,
                 max=longest,
-                limit=float(limits[last]) if np.isfinite(limits[last]) else None,
+                limit=_quantile(limits[rows[-20:]], 0.5),
+                limit_used=_quantile(duration[limited] / limits[limited], 0.99),
                 source=sources.names[sources.codes[last]],
-                first_seen=float(starts.min()),
+                first_seen=float(started[rows[0]]),
                 last_seen=float(started[last]),
                 drift=measure_drift(started[done], duration[done], now=float(started[last])),
             )

@@ -1,29 +1,36 @@
 """Stored rows as numpy columns, for questions about all of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from agentguard.prediction.history import archive
+from agentguard.prediction.history.archive import Entry
 from agentguard.prediction.history.arrays import Floats, Indexes, Labels, labels, narrowed, numbers
 from agentguard.prediction.history.log import history_for
 from agentguard.prediction.history.rows import HistoryRow, as_rows
-from agentguard.prediction.history.segments import Part
+from agentguard.prediction.history.segments import Part, Ranges
 from agentguard.stores.protocol import Store
 
 
 class Table:
     """All of a store's history at one moment, in the order it was stored. Columns are unpacked on first use."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[Part], entries: Iterable[Entry] = ()) -> None:
         self.parts = parts
+        self._entries = set(entries)
         self._numbers: dict[str, Floats] = {}
         self._labels: dict[str, Labels] = {}
 
     @classmethod
     def load(cls, store: Store) -> "Table":
         history_for(store).flush()
-        return cls(list(archive.scan(store)))
+        known: dict[Entry, Ranges] = {}
+        return cls(list(archive.scan(store, known=known)), known)
+
+    def is_current(self, store: Store) -> bool:
+        """Whether the store's history is still as it was loaded. Costs one listing."""
+        return self._entries == set(archive.entries(store))
 
     def __len__(self) -> int:
         return sum(part.rows for part in self.parts)

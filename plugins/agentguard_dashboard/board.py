@@ -1,0 +1,109 @@
+"""The views of one store, computed when asked for and kept until the store changes."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from agentguard import AgentGuardError
+from agentguard.prediction import live
+from agentguard.prediction.history import FalseKills, Table, attempts, find_false_kills
+from agentguard.stores import Store
+from agentguard_dashboard.overview import overview
+from agentguard_dashboard.run_list import RunList
+from agentguard_dashboard.run_view import run_view
+from agentguard_dashboard.task_view import task_view
+from agentguard_dashboard.window import PERIODS, Json, Window
+
+REPORTED_TASKS = 100
+REPORTED_RUNS = 50
+_RESTING = 3
+"""History is not read again until this many times as long has passed as the last reading took."""
+
+
+class _Reading:
+    """History at one moment, and what has been worked out from it."""
+
+    def __init__(self, store: Store) -> None:
+        self.table = Table.load(store)
+        self.kills: FalseKills = find_false_kills(self.table)
+        self.empty = not attempts(self.table).any()
+        self.overviews: dict[str, Json] = {}
+        self._window: tuple[str, Window] | None = None
+
+    def window(self, period: str) -> Window:
+        if self.empty:
+            raise LookupError("there is no history yet")
+        if self._window is None or self._window[0] != period:
+            self._window = period, Window(self.table, self.kills, period)
+        return self._window[1]
+
+
+class Board:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._runs = RunList(store)
+        self._lock = threading.Lock()
+        self._reading: _Reading | None = None
+        self._fresh_until = 0.0
+
+    def view(self, view: str, *, period: str = "all", name: str = "") -> Json:
+        """Raises ``LookupError`` for a view, task or run that does not exist."""
+        if period not in PERIODS:
+            raise ValueError(f"period must be one of {', '.join(PERIODS)}")
+        views: dict[str, Callable[[], Json]] = {
+            "overview": lambda: self._overview(period),
+            "task": lambda: self._task(period, name),
+            "model": self._model,
+            "runs": self._runs.view,
+            "run": lambda: run_view(self._store, name),
+        }
+        if view not in views:
+            raise LookupError("there is no such view")
+        return views[view]()
+
+    def report(self, period: str) -> Json:
+        """Every view that a report holds."""
+        summary, runs = self._overview(period), self._runs.view()
+        assert self._reading is not None
+        reading = self._reading
+        tasks = [task["task"] for task in summary.get("tasks", [])[:REPORTED_TASKS]]
+        return {
+            "written_at": time.time(),
+            "period": period,
+            "overview": summary,
+            "model": _or_error(self._model),
+            "runs": runs,
+            "task": [[task, task_view(reading.window(period), task)] for task in tasks],
+            "run": [[run["id"], _or_error(run_view, self._store, run["id"])] for run in runs["runs"][:REPORTED_RUNS]],
+        }
+
+    def _current(self) -> _Reading:
+        began = time.monotonic()
+        if self._reading is None or (began >= self._fresh_until and not self._reading.table.is_current(self._store)):
+            self._reading = None  # so that two readings are never in memory at once
+            self._reading = _Reading(self._store)
+            self._fresh_until = began + (1 + _RESTING) * (time.monotonic() - began)
+        return self._reading
+
+    def _overview(self, period: str) -> Json:
+        with self._lock:
+            reading = self._current()
+            if period not in reading.overviews:
+                summary = {"attempts": 0} if reading.empty else overview(reading.window(period))
+                reading.overviews[period] = summary | {"store": self._store.url}
+            return reading.overviews[period]
+
+    def _task(self, period: str, name: str) -> Json:
+        with self._lock:
+            return task_view((self._reading or self._current()).window(period), name)
+
+    def _model(self) -> Json:
+        state = live.state(self._store)
+        return {"trained_at": state.trained_at, "tiers": list(state.tiers.items())}
+
+
+def _or_error(view: Callable[..., Json], *arguments: object) -> Json:
+    try:
+        return view(*arguments)
+    except (AgentGuardError, LookupError) as error:
+        return {"error": str(error)}

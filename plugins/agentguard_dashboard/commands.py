@@ -1,0 +1,58 @@
+"""``agentguard dashboard`` and ``agentguard report``."""
+
+import errno
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from agentguard.cli.common import plain, store_option
+from agentguard.stores import open_store
+
+DEFAULT_PORT = 8765
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(0, 65535), help=f"0 takes any free one. [default: {DEFAULT_PORT}, if free]")
+@click.option("--open", "open_browser", is_flag=True, help="Open it in a browser.")
+@store_option
+def dashboard(port: int | None, open_browser: bool, store: str | None) -> None:
+    """Serve a live, read-only dashboard on 127.0.0.1."""
+    from agentguard_dashboard.board import Board
+    from agentguard_dashboard.server import Server
+
+    opened = open_store(store)
+    board = Board(opened)
+    try:
+        server = Server(board, DEFAULT_PORT if port is None else port)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        if port is not None:
+            raise click.ClickException(f"port {port} is in use; choose another with --port") from None
+        server = Server(board, 0)
+    with server, suppress(KeyboardInterrupt):
+        board.view("overview")  # a store that cannot be read is reported here, and the first page is ready
+        click.echo(f"Dashboard at {server.url} for {plain(opened.url)} (Ctrl-C stops it)")
+        if open_browser:
+            click.launch(server.url)
+        server.serve_forever()
+
+
+@click.command()
+@click.option("-o", "--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The HTML file.")
+@click.option(
+    "--period",
+    type=click.Choice(["1h", "24h", "7d", "30d", "all"]),
+    default="all",
+    show_default=True,
+    help="How far back from the last attempt.",
+)
+@store_option
+def report(out: Path, period: str, store: str | None) -> None:
+    """Write the dashboard as one page that needs no server and no network."""
+    from agentguard_dashboard.board import Board
+    from agentguard_dashboard.page import report_page
+
+    out.write_text(report_page(Board(open_store(store)).report(period)), encoding="utf-8", newline="")
+    click.echo(f"Wrote {plain(str(out))}.")

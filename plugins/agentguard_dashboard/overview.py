@@ -1,0 +1,116 @@
+"""What a period of history says as a whole."""
+
+from dataclasses import asdict
+
+import numpy as np
+
+from agentguard.prediction.history import Mask, TaskSummary, alert_thresholds, list_timeouts, summarize
+from agentguard_dashboard.capacity import load, pools
+from agentguard_dashboard.window import Json, Window, count, listed
+
+MOST_TASKS = 2000
+_MOST_STAGES = 10
+_ACTIONS = ("retry", "fallback", "skipped", "raised")
+
+
+def overview(window: Window) -> Json:
+    tasks = sorted(summarize(window.table, within=window.rows, false_kills=window.kills), key=_badness, reverse=True)
+    drifts = [(task.drift.ratio, task) for task in tasks if task.drift]
+    return {
+        "start": window.start,
+        "end": window.end,
+        "step": window.step,
+        "times": window.edges[:-1].tolist(),
+        "thresholds": alert_thresholds()._asdict(),
+        "attempts": count(window.rows),
+        "timeouts": count(window.timed_out),
+        "seconds": float(window.duration.sum(where=window.rows)),
+        "lost": float(window.duration.sum(where=window.hung)),
+        "series": {
+            "attempts": window.series(window.rows).tolist(),
+            "timeouts": window.series(window.timed_out).tolist(),
+            "lost": listed(window.series(window.hung, window.duration)),
+        },
+        "task_count": len(tasks),
+        "tasks": [asdict(task) for task in tasks[:MOST_TASKS]],
+        "drift": [asdict(task) for _, task in sorted(drifts, key=lambda pair: -pair[0])[:10]],
+        "drifted": sum(bool(task.drift and task.drift.drifted) for task in tasks),
+        "stages": _stages(window),
+        "saves": _saves(window),
+        "false_kills": _false_kills(window),
+        "pools": pools(window),
+        "load": load(window),
+    }
+
+
+def _badness(task: TaskSummary) -> tuple[float, ...]:
+    return task.lost, task.timeouts, task.cancelled, task.p95 or 0
+
+
+def _stages(window: Window) -> Json:
+    """Where the time went, and what cut work short. Imported history has no stages, so there it is told by task."""
+    by = "stage" if (window.rows & ~window.where("stage", "")).any() else "task"
+    labels = window.table.labels(by)
+    idle, stalled = window.where("cause", "idle"), window.where("cause", "stalled")
+    parent = window.where("cause", "parent")
+    causes = {
+        "limit": window.timed_out & ~(idle | stalled | parent),
+        "parent": parent,
+        "idle": idle,
+        "stalled": stalled,
+    }
+    cuts = {cause: labels.tally(rows) for cause, rows in causes.items()}
+    actions = {action: labels.tally(window.where("action", action)) for action in _ACTIONS}
+    attempts = labels.tally(window.rows)
+    seconds, lost = (labels.tally(rows, window.duration) for rows in (window.rows, window.hung))
+    all_cuts = np.sum(list(cuts.values()), axis=0)
+
+    def describe(code: int) -> Json:
+        return {
+            "name": labels.names[code],
+            "attempts": int(attempts[code]),
+            "seconds": float(seconds[code]),
+            "lost": float(lost[code]),
+            "causes": {cause: int(tally[code]) for cause, tally in cuts.items()},
+            "actions": {action: int(tally[code]) for action, tally in actions.items()},
+        }
+
+    return {
+        "by": by,
+        "longest": [describe(code) for code in np.argsort(-seconds)[:_MOST_STAGES] if attempts[code]],
+        "most_cut": [describe(code) for code in np.argsort(-all_cuts)[:_MOST_STAGES] if all_cuts[code]],
+    }
+
+
+def _saves(window: Window) -> Json:
+    runs = window.table.labels("run_id")
+    in_a_run = np.array([name is not None for name in runs.names], dtype=bool)
+
+    def saved(rows: Mask) -> Json:
+        return {"calls": count(rows), "runs": count((runs.tally(rows) > 0) & in_a_run)}
+
+    ok, hedged = window.where("outcome", "ok"), window.table.numbers("hedged") > 0
+    attempt = window.table.numbers("attempt")
+    retried = window.where("action", "retry") & (attempt == 1) & ~hedged
+    return {
+        "retry": saved(ok & (attempt > 1) & ~hedged) | {"tried": count(retried)},
+        "hedge": saved(ok & hedged) | {"tried": count(window.rows & hedged)},
+        "fallback": saved(window.where("action", "fallback")),
+        "skipped": saved(window.where("action", "skipped")),
+        "raised": saved(window.where("action", "raised")),
+    }
+
+
+def _false_kills(window: Window) -> Json:
+    kills = window.kills
+    latest = list_timeouts(window.table, within=window.rows, limit=8)
+    return {
+        "marked": count(kills.marked & window.rows),
+        "retried": count(kills.retried & window.rows),
+        "shadow": count(kills.shadow & window.rows),
+        "latest": [
+            {"id": timeout.id, "marked": timeout.false_kill}
+            | {field: getattr(timeout.row, field) for field in ("task", "started_at", "duration", "action")}
+            for timeout in latest
+        ],
+    }

@@ -1,0 +1,197 @@
+// The first page: where the time went, what was done about it, and whether the limits are right.
+
+const CAUSES = [["limit", "Own limit", "red"], ["parent", "Parent", "amber"], ["idle", "Idle", "violet"], ["stalled", "Stalled", "teal"]];
+const ACTIONS = { retry: "retried", fallback: "fell back", skipped: "skipped", raised: "raised" };
+
+/** Judge a task's limit: [words, colour]. */
+function verdict(task, thresholds) {
+  if ((task.false_kills + task.shadow_kills) / task.count > thresholds.false_kill_rate) return ["too tight", "red"];
+  if (task.timeout_rate > thresholds.timeout_rate) return ["times out", "red"];
+  if (task.drift?.drifted) return ["drifting", "amber"];
+  if (task.limit == null) return ["no limit", "soft"];
+  if (task.finished < 20) return ["few runs", "soft"];
+  if (task.limit_used != null && task.limit_used < 0.1 && task.limit > 2) return ["loose", "amber"];
+  if (task.limit_used > 0.9 && task.timeout_rate > thresholds.false_kill_rate) return ["close", "amber"];
+  return ["fine", "green"];
+}
+
+function taskColumns({ thresholds }) {
+  const rateColor = (task) => task.timeout_rate > thresholds.timeout_rate && "red";
+  return [
+    ["Task", (task) => link("limits", task.task)],
+    ["Attempts", (task) => number(task.count), true],
+    ["Timeouts", (task) => toned(percent(task.timeout_rate), rateColor(task))],
+    ["Lost to hangs", (task) => (task.lost ? duration(task.lost) : NONE), true],
+    ["p50", (task) => duration(task.p50), true],
+    ["p95", (task) => duration(task.p95), true],
+    ["p99", (task) => duration(task.p99), true],
+    ["Limit", (task) => duration(task.limit), true],
+    ["Verdict", (task) => badge(...verdict(task, thresholds))],
+  ];
+}
+
+function answer(question, hue, headline, ...detail) {
+  return el("section.card.third.answer", tone(hue), { "aria-label": question }, el("h2", question), el("strong", headline), el("p", detail));
+}
+
+const stageLabel = (summary, stage) =>
+  summary.stages.by === "task" ? link("limits", stage.name) : named(stageName(stage.name));
+
+function whereAnswer(summary) {
+  const [top] = summary.stages.longest;
+  const headline = [stageLabel(summary, top), ` took ${percent(summary.seconds ? top.seconds / summary.seconds : 1)}`];
+  const hangs = top.lost ? `${duration(top.lost)} of that was lost to hangs.` : "None of that was lost to hangs.";
+  return answer("Where did the time go?", "blue", headline, `${duration(top.seconds)} of ${duration(summary.seconds)} in all. ${hangs}`);
+}
+
+function doneAnswer({ saves, timeouts }) {
+  const ways = [["retry", "by a retry"], ["fallback", "by a fallback"], ["hedge", "by a hedge"]].filter(([way]) => saves[way].calls);
+  const saved = sum(ways.map(([way]) => saves[way].calls));
+  const raised = saves.raised.calls ? `${plural(saves.raised.calls, "failure")} reached the caller.` : "";
+  const question = "What was done about it?";
+  if (saved) {
+    const how = ways.map(([way, words]) => `${number(saves[way].calls)} ${words}`).join(", ");
+    return answer(question, saves.raised.calls > saved ? "amber" : "green", `${plural(saved, "call")} saved`, `${how}. ${raised}`);
+  }
+  if (!timeouts && !raised) return answer(question, "green", "Nothing was needed", "No attempt timed out.");
+  return answer(question, "amber", "No rescue recorded", `${plural(timeouts, "timeout")}, and no retry or fallback that saved a call. ${raised}`);
+}
+
+function limitsAnswer({ tasks, thresholds }) {
+  const judged = (words) => tasks.filter((task) => verdict(task, thresholds)[0] === words);
+  const kinds = [["too tight", "Too tight"], ["times out", "Timing out"], ["drifting", "Drifting"], ["close", "Close to the limit"], ["loose", "Loose"]];
+  const found = kinds.map(([words, label]) => [label, judged(words)]).filter(([, group]) => group.length);
+  const question = "Are the limits right?";
+  if (!found.length) {
+    const fine = judged("fine").length;
+    return fine
+      ? answer(question, "green", "Yes", `${plural(fine, "limit")} cut little and wait little.`)
+      : answer(question, "grey", "Too early to say", "No task has both a limit and 20 finished runs.");
+  }
+  const amount = sum(found.map(([, group]) => group.length));
+  const sentence = ([label, [first, ...rest]]) => [`${label}: `, link("limits", first.task), rest.length ? ` and ${rest.length} more. ` : ". "];
+  const hue = verdict(found[0][1][0], thresholds)[1];
+  return answer(question, hue, `${plural(amount, "task")} ${amount === 1 ? "needs" : "need"} a look`, found.map(sentence));
+}
+
+function totals(summary) {
+  const { attempts, timeouts, thresholds, false_kills: kills } = summary;
+  const killed = kills.marked + kills.retried;
+  return el("section.card", { "aria-label": "Totals" }, figures(
+    ["Attempts", number(attempts), `of ${plural(summary.task_count, "task")}`],
+    ["Timeout rate", percent(timeouts / attempts), plural(timeouts, "timeout"), timeouts / attempts > thresholds.timeout_rate && "red"],
+    ["Lost to hangs", duration(summary.lost), `${percent(summary.seconds && summary.lost / summary.seconds)} of all time`],
+    ["False kills", number(killed), `${percent(killed / attempts)} of attempts`, killed / attempts > thresholds.false_kill_rate && "red"],
+    ["Drifting tasks", number(summary.drifted), `over ${times(thresholds.drift)} their median`, summary.drifted > 0 && "amber"],
+  ));
+}
+
+function timeoutRate({ series, times: starts, thresholds, step }) {
+  const x = starts.map(localTime);
+  const rates = series.attempts.map((attempts, index) => (attempts ? series.timeouts[index] / attempts : null));
+  const traces = [
+    bars(x, series.attempts, "Attempts", color("grey", "40"), number, { yaxis: "y2" }),
+    line(x, rates, "Timeout rate", "red", percent),
+  ];
+  const top = Math.max(thresholds.timeout_rate, ...rates) * 1.12;
+  const layout = {
+    yaxis: { tickformat: ".0%", range: [-top / 60, top], overlaying: "y2", tickmode: "auto", nticks: 6 },
+    yaxis2: { visible: false, fixedrange: true, range: [0, 4 * Math.max(...series.attempts)] },
+    xaxis: periodAxis({ times: starts, step }),
+    shapes: [level(thresholds.timeout_rate, "amber")],
+  };
+  return card(".half", "Timeout rate", `Share of attempts that ran out of time, per ${duration(step)}`,
+    chart("rate", "Timeout rate over time", traces, layout),
+    legend([["Timeout rate", "red"], [`Alert at ${percent(thresholds.timeout_rate)}`, "amber"], ["Attempts", "grey"]]));
+}
+
+function timeLost({ series, times: starts, lost, step }) {
+  const traces = [bars(starts.map(localTime), series.lost, "Lost", color("red", "cc"), duration)];
+  return card(".half", "Time lost to hangs", `Spent in attempts that timed out, less known false kills, per ${duration(step)}`,
+    lost ? chart("lost", "Time lost to hangs over time", traces, { xaxis: periodAxis({ times: starts, step }), yaxis: secondsAxis(series.lost) }) : none("No time was lost to hangs."));
+}
+
+function timeByStage(summary) {
+  const { by, longest } = summary.stages;
+  const row = (stage) => share(
+    stageLabel(summary, stage),
+    joined([duration(stage.seconds), stage.lost && `${duration(stage.lost)} hung`]),
+    [[stage.seconds - stage.lost, "blue", "Working"], [stage.lost, "red", "Hung"]],
+    longest[0].seconds,
+  );
+  const about = by === "stage" ? "The time of all attempts in each budget, added up; a step's time includes the steps inside it" : "These attempts ran in no named budget, so there are no stages";
+  return card(".half", `Time by ${by}`, about, longest.map(row), legend([["Working", "blue"], ["Hung", "red"]]));
+}
+
+function causesByStage(summary) {
+  const { by, most_cut: stages } = summary.stages;
+  const cuts = (stage) => sum(Object.values(stage.causes));
+  const row = (stage) => share(
+    stageLabel(summary, stage),
+    `${number(cuts(stage))} of ${number(stage.attempts)}`,
+    CAUSES.map(([cause, label, hue]) => [stage.causes[cause], hue, `${label}: ${number(stage.causes[cause])}`]),
+    cuts(stages[0]),
+  );
+  const told = (stage) => {
+    const causes = CAUSES.map(([cause, label]) => stage.causes[cause] && `${number(stage.causes[cause])} ${label.toLowerCase()}`);
+    const actions = Object.entries(ACTIONS).map(([action, words]) => stage.actions[action] && `${number(stage.actions[action])} ${words}`);
+    const element = row(stage);
+    if (joined(actions)) element.append(el("small", `${joined(causes)} → ${joined(actions)}`));
+    return element;
+  };
+  return card(".half", `Causes by ${by}`, "What cut attempts short, and what followed",
+    stages.length ? [stages.map(told), legend(CAUSES.map(([, label, hue]) => [label, hue]))] : none("Nothing was cut short."));
+}
+
+function saves({ saves: ways }, runs) {
+  const row = (name, text, amount) => el(".save", el("b", name), el("span.about", text), el("span", amount == null ? "…" : number(amount)));
+  const inRuns = ({ runs: amount }) => (amount ? `, in ${plural(amount, "run")}` : "");
+  const outOf = (amount, words) => (amount ? `, of ${number(amount)} ${words}` : "");
+  const latest = runs?.total > runs?.runs?.length ? ` among the latest ${runs.runs.length}` : "";
+  const resumed = runs?.runs?.filter((run) => run.resumes) ?? [];
+  const kept = `${plural(sum(resumed.map((run) => run.kept)), "call")} (${duration(sum(resumed.map((run) => run.kept_seconds)))})`;
+  return card(".half", "What saved the work", "How often each safety net held",
+    row("Retry", `Calls that succeeded on a later attempt${outOf(ways.retry.tried, "retried")}${inRuns(ways.retry)}`, ways.retry.calls),
+    row("Fallback", `Calls handed to their fallback${inRuns(ways.fallback)}`, ways.fallback.calls),
+    row("Resume",
+      `Runs${latest} that finished after a resume${outOf(resumed.length, `resumed; ${kept} not repeated`)}`,
+      runs?.runs && resumed.filter((run) => run.state === "finished").length),
+    row("Hedge", `Calls won by a second attempt${outOf(ways.hedge.tried, "hedged")}${inRuns(ways.hedge)}`, ways.hedge.calls),
+    row("Skip", `Optional budgets given up so that the rest could go on${inRuns(ways.skipped)}`, ways.skipped.calls));
+}
+
+function falseKills({ false_kills: kills }) {
+  const columns = [
+    ["Latest timeouts", (timeout) => link("limits", timeout.task)],
+    ["Started", (timeout) => moment(timeout.started_at), true],
+    ["Cut after", (timeout) => duration(timeout.duration)],
+    ["Id", (timeout) => (timeout.marked ? badge("false kill", "red") : el("code", timeout.id))],
+  ];
+  return card(".half", "False kills", "Healthy work that a limit cut",
+    figures(["Shown by a retry", number(kills.retried), "it needed longer"], ["Marked", number(kills.marked), "by a person"],
+      ["In shadow mode", number(kills.shadow), "would have been cut"]),
+    kills.latest.length > 0 && [table(columns, kills.latest.slice(0, 4)), foot("Mark one with ", el("code", "agentguard history false-kill ID"))]);
+}
+
+function overviewPage({ overview: summary, runs }) {
+  return [
+    whereAnswer(summary), doneAnswer(summary), limitsAnswer(summary),
+    totals(summary),
+    timeoutRate(summary), timeLost(summary),
+    timeByStage(summary), causesByStage(summary),
+    card("", "Ten worst tasks", "By time lost to hangs, then timeouts, then p95", table(taskColumns(summary), summary.tasks.slice(0, 10))),
+    saves(summary, runs), falseKills(summary),
+  ];
+}
+
+function emptyPage({ overview: summary, runs }) {
+  const way = (title, about, code) => card(".third", title, about, el("pre", code));
+  return [
+    el("section.card", el("h1", "No history yet"),
+      foot("Nothing has been recorded in ", el("code", summary.store), ". If your agent uses another store, name it with ", el("code", "--store URL"), "."),
+      runs?.total > 0 && foot("It does hold ", el("a", { href: address({ page: "runs" }) }, plural(runs.total, "run")), ".")),
+    way("Import what you have", "CSV with started_at, task and duration_s, Jaeger JSON or OTLP JSON", "agentguard history import FILE"),
+    way("Record every step", "Steps in a resumable run are recorded without this", "AGENTGUARD_HISTORY=1 python agent.py"),
+    way("Let a limit be learned", "Its step is always recorded", "@ag.step(timeout=ag.learned(default=60))"),
+  ];
+}
