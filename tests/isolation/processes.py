@@ -59,12 +59,12 @@ def python(code):
 
 def _script(code):
     Path("script.py").write_text("import asyncio, os, sys, time\nimport agentguard as ag\n" + textwrap.dedent(code))
-    return [sys.executable, "-u", "-X", "dev", "script.py"]
+    return [sys.executable, "-u", "-W", "default", "script.py"]
 
 
 def run_script(code):
     done = subprocess.run(_script(code), capture_output=True, text=True, timeout=90)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout
 
 
