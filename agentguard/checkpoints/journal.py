@@ -61,8 +61,7 @@ class Journal:
 
     def close(self, outcome: str, finished: bool) -> None:
         log = self.log
-        log.write((records.CLOSE, time.time(), outcome, finished))
-        log.drain()
+        log.finish((records.CLOSE, time.time(), outcome, finished))
         self.store.release(log.lease, finished=finished and log.error is None)
 
     def _overdue_records(self) -> list[Record]:

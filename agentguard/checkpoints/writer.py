@@ -1,4 +1,4 @@
-"""One thread per store: it commits the records of all its runs together, and renews their leases.
+"""One thread per store: it commits the records of all its runs together, and has their leases renewed.
 
 Being a thread, it keeps leases alive while the event loop is blocked.
 """
@@ -25,6 +25,7 @@ class Log:
     """The writing end of one run's journal, for as long as this process owns the run."""
 
     def __init__(self, store: Store, lease: Lease, seconds: float, position: int, acquired_at: float) -> None:
+        self.store = store
         self.lease = lease
         self.seconds = seconds
         self.position = position
@@ -32,6 +33,7 @@ class Log:
         self.error: Exception | None = None
         """Set for good by the first failure, after which nobody knows which records landed."""
         self.on_tick: Callable[[], list[Record]] = list
+        self._renewal: threading.Thread | None = None
         self._writer = _join(store, self)
         self._put = self._writer.queue.put
 
@@ -41,6 +43,26 @@ class Log:
 
     def may_have_lapsed(self) -> bool:
         return time.time() - self.renewed_at > self.seconds
+
+    def _renewal_is_due(self) -> bool:
+        return self.error is None and not 0 <= time.time() - self.renewed_at < self.seconds / 3
+
+    def renew_if_due(self) -> None:
+        if self._renewal_is_due():
+            now = time.time()
+            try:
+                self.store.renew(self.lease, self.seconds)
+                self.renewed_at = now
+            except Exception as error:
+                # A store that is away for a moment gets another try at the next tick.
+                if isinstance(error, RunLocked) or self.may_have_lapsed():
+                    self.error = self.error or error
+
+    def renew_in_background(self) -> None:
+        """Off the writer's thread, where a round trip for each of many runs would hold up their steps."""
+        if self._renewal_is_due() and not (self._renewal and self._renewal.is_alive()):
+            self._renewal = threading.Thread(target=self.renew_if_due, name="agentguard-lease", daemon=True)
+            self._renewal.start()
 
     def raise_if_broken(self) -> None:
         error = self.error
@@ -52,13 +74,15 @@ class Log:
         kind = CheckpointError if type(error) is CheckpointError else StoreError
         raise kind(f"run {run_id!r} cannot be saved: {error}") from error
 
-    def drain(self) -> None:
-        """Block until all that is queued has been written, and stop renewing the lease."""
+    def finish(self, last: Record) -> None:
+        """Block until all that is queued and ``last`` have been written, and stop renewing the lease."""
         done = threading.Event()
-        self._put((self, None, done))
-        done.wait()
         with _lock:
+            self._put((self, last, done))
             self._writer.logs.discard(self)
+        done.wait()
+        if self._renewal is not None:
+            self._renewal.join()
 
 
 _Item = tuple[Log, Record | None, Waiter | threading.Event | None]
@@ -87,22 +111,11 @@ class _Writer:
                         del _writers[self.store]
                         return
                 for log in logs:
-                    self.renew_if_due(log)
+                    log.renew_in_background()
                     batch += [(log, record, None) for record in log.on_tick()]
                 next_tick = time.monotonic() + TICK
             if batch:
                 self.commit(batch)
-
-    def renew_if_due(self, log: Log) -> None:
-        now = time.time()
-        if log.error is None and not 0 <= now - log.renewed_at < log.seconds / 3:
-            try:
-                self.store.renew(log.lease, log.seconds)
-                log.renewed_at = now
-            except Exception as error:
-                # A store that is away for a moment gets another try at the next tick.
-                if isinstance(error, RunLocked) or log.may_have_lapsed():
-                    log.error = error
 
     def commit(self, batch: list[_Item]) -> None:
         sealed: dict[Log, list[bytes]] = {}
@@ -110,7 +123,7 @@ class _Writer:
         events = []
         for log, record, waiter in batch:
             if record is None:
-                self.renew_if_due(log)
+                log.renew_if_due()
             elif log.error is None:
                 records = sealed.setdefault(log, [])
                 try:

@@ -31,3 +31,17 @@ def console(*, stderr: bool = False) -> Any:
 def plain(text: str) -> str:
     """Users' text with its control characters spelled out, so that it cannot drive the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+class Duration(click.ParamType):  # type: ignore[type-arg]
+    """Seconds, or ``500ms``, ``90s``, ``10m``, ``1h30m``, ``7d``."""
+
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        units = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "": 1}
+        text = str(value).lower().replace(" ", "")
+        parts = re.findall(r"(\d+\.?\d*|\.\d+)(ms|[smhd]|$)", text)
+        if not text or "".join(map("".join, parts)) != text or (len(parts) > 1 and not parts[-1][1]):
+            self.fail(f"{value!r} is not a duration such as 90s, 10m or 1h30m", param, ctx)
+        return sum(float(number) * units[unit] for number, unit in parts)

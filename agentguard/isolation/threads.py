@@ -71,7 +71,7 @@ class _Worker:
 
 
 _idle: dict[_Worker, None] = {}
-_strays: set[Job] = set()
+_strays: set[Job] = metrics.strays
 
 
 def stray_threads() -> int:
@@ -137,6 +137,5 @@ def _forget() -> None:
     _strays.clear()
 
 
-metrics.gauges["agentguard.stray_threads"] = stray_threads
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget)

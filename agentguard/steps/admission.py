@@ -93,6 +93,8 @@ def _weigh_chances(attempt: Attempt, work: Work, scope: Budget) -> None:
     left = attempt.time_left
     if not 0 < left < inf or (scope.allowance is not None and left > scope.allowance.p95):
         return
+    if attempt.outer is not None and attempt.outer.lane is not None and not attempt.spec.refuse_hopeless:
+        return  # The last items of a scan that is cut short are always at risk. The scan warns once, for all.
     estimate = live.forecast(work)
     if estimate is None or (chance := estimate.cdf(left)) >= UNLIKELY:
         return

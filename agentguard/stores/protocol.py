@@ -32,7 +32,10 @@ class RunEntry:
 class Append(NamedTuple):
     lease: Lease
     position: int
-    """How many records the journal holds before these, so that a write that is sent twice lands once."""
+    """How many records the journal holds before these, so that a write that is sent twice lands once.
+
+    Other bytes at a position that is taken are a ``StoreError``.
+    """
     records: Sequence[bytes]
 
 
@@ -65,10 +68,10 @@ class Store(Protocol):
         """Return a run's records in order; none for an unknown run. Raises ``CorruptData`` if some are missing."""
 
     def clear(self, lease: Lease) -> None:
-        """Drop all the run's records at once, and keep the lease."""
+        """Drop all the run's records at once, and keep the lease. Raises ``RunLocked`` if it is void."""
 
     def delete(self, lease: Lease) -> None:
-        """Remove the run."""
+        """Remove the run. Raises ``RunLocked`` if the lease is void."""
 
     def runs(self, *, finished_before: float | None = None) -> list[RunEntry]:
         """List all runs, or only those that finished before a Unix time."""

@@ -1,7 +1,6 @@
 """Metrics on the global meter provider. While there is none, nothing is measured."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from agentguard.telemetry import conventions as names
@@ -17,8 +16,8 @@ _COUNTERS = {
     "overrun": ("agentguard.overruns", "Work that ran past its deadline"),
 }
 
-gauges: dict[str, Callable[[], float]] = {}
-"""Filled by the parts that own the readings."""
+strays: set[Any] = set()
+"""The threads that are still running a plain step whose caller has gone."""
 
 
 class _Instruments:
@@ -34,8 +33,7 @@ class _Instruments:
             explicit_bucket_boundaries_advisory=_RATIOS,
         )
         self.counters = {kind: meter.create_counter(name, "1", text) for kind, (name, text) in _COUNTERS.items()}
-        for name, read in gauges.items():
-            meter.create_observable_gauge(name, [lambda _, read=read: [_api.Observation(read())]])
+        meter.create_observable_gauge("agentguard.stray_threads", [lambda _: [_api.Observation(len(strays))]])
 
     def labels(self, name: str) -> dict[str, str]:
         if len(self.names) < MAX_NAMES:

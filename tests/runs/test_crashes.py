@@ -12,7 +12,7 @@ import pytest
 
 import agentguard as ag
 from agentguard import runs
-from tests.stores.servers import redis_url, s3_url, store_url  # noqa: F401
+from tests.stores.servers import shared_store_url  # noqa: F401
 from tests.support import eventually, run_script, start_script
 
 SCRIPT = """
@@ -51,41 +51,34 @@ SCRIPT = """
 """
 
 
-@pytest.fixture
-def shared_store(store_url):  # noqa: F811
-    if store_url.startswith("memory"):
-        return "sqlite:///instead-of-memory.db"  # Memory is not shared between processes.
-    return store_url
-
-
 def log():
     return Path("log").read_text().splitlines()
 
 
-def test_killed_after_an_effect_it_resumes_at_once_with_an_unknown_outcome(shared_store):
+def test_killed_after_an_effect_it_resumes_at_once_with_an_unknown_outcome(shared_store_url):  # noqa: F811
     run_id = uuid.uuid4().hex
-    assert run_script(SCRIPT, shared_store, run_id, "die")[0] == -signal.SIGKILL
-    assert run_script(SCRIPT, shared_store, run_id, "live") == (0, "OutcomeUnknown\n")
+    assert run_script(SCRIPT, shared_store_url, run_id, "die")[0] == -signal.SIGKILL
+    assert run_script(SCRIPT, shared_store_url, run_id, "live") == (0, "OutcomeUnknown\n")
     assert log() == ["prepare", "pay"]
-    assert [call.name for call in runs.inspect_run(run_id, store=shared_store).unsettled] == ["pay"]
+    assert [call.name for call in runs.inspect_run(run_id, store=shared_store_url).unsettled] == ["pay"]
 
 
-def test_a_lease_outlasts_a_blocked_loop_but_not_a_pause_and_the_stale_owner_does_nothing(shared_store):
+def test_a_lease_outlasts_a_blocked_loop_but_not_a_pause_and_the_stale_owner_does_nothing(shared_store_url):  # noqa: F811
     run_id = uuid.uuid4().hex
-    with start_script(SCRIPT, shared_store, run_id, "block", stdin=subprocess.PIPE) as first:
+    with start_script(SCRIPT, shared_store_url, run_id, "block", stdin=subprocess.PIPE) as first:
         try:
             assert first.stdout.readline() == "inside\n"
             time.sleep(2)
-            assert run_script(SCRIPT, shared_store, run_id, "live") == (0, "RunLocked\n")
-            pause(first.pid, shared_store)
-            eventually(lambda: runs.inspect_run(run_id, store=shared_store).owner is None)
-            assert run_script(SCRIPT, shared_store, run_id, "live") == (0, "")
+            assert run_script(SCRIPT, shared_store_url, run_id, "live") == (0, "RunLocked\n")
+            pause(first.pid, shared_store_url)
+            eventually(lambda: runs.inspect_run(run_id, store=shared_store_url).owner is None)
+            assert run_script(SCRIPT, shared_store_url, run_id, "live") == (0, "")
             os.kill(first.pid, signal.SIGCONT)
             assert first.communicate("\n", timeout=60)[0] == "RunLocked\n"
         finally:
             first.kill()
     assert log() == ["prepare", "pay"]
-    assert runs.inspect_run(run_id, store=shared_store).finished
+    assert runs.inspect_run(run_id, store=shared_store_url).finished
 
 
 def pause(pid, store):

@@ -11,7 +11,7 @@ import pytest
 import agentguard as ag
 from agentguard import runs
 from agentguard.stores import open_store
-from tests.stores.servers import redis_url, s3_url, store_url  # noqa: F401
+from tests.stores.servers import store_url  # noqa: F401
 from tests.support import on_real_backends, run_really, virtual
 
 
