@@ -1,8 +1,11 @@
 """``guard``: the one line that holds an httpx or httpx2 client to the current budget."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
+from agentguard.budgets.scope import current
 from agentguard.http.internals import library_of, wrap_transports
 from agentguard.http.transports import AsyncTransport, SyncTransport
 
@@ -25,3 +28,16 @@ def guard(client: Client) -> Client:
     kind = AsyncTransport if isinstance(client, library.AsyncClient) else SyncTransport
     wrap_transports(client, partial(kind, library=library))
     return client
+
+
+@contextmanager
+def budget_hidden() -> Iterator[None]:
+    """Keep the current budget from the block and from tasks that copy its context. The block is still cancelled.
+
+    For a library whose background tasks send requests for many callers, and must outlive each caller's deadline.
+    """
+    token = current.set(None)
+    try:
+        yield
+    finally:
+        current.reset(token)

@@ -14,7 +14,7 @@ _GRPC_UNITS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n"
 
 def milliseconds(seconds: float) -> int:
     """Rounded up, so that the caller meets its own expiry before the next service's answer to it."""
-    return math.ceil(round(seconds * 1000, 3))
+    return math.ceil(seconds * 1000 - 1e-3)
 
 
 def _from_milliseconds(value: bytes) -> float:

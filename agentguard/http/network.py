@@ -5,7 +5,6 @@ They raise httpcore's own timeouts, so that its pool cleans up as usual. ``core`
 
 import socket
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -47,7 +46,7 @@ class SyncBackend(Proxy):
             seconds = capped(budget, timeout)
             try:
                 # In a thread, because a name lookup takes no timeout and each address gets a whole one.
-                return SyncStream(aside(budget, partial(connect, timeout=seconds), _close, timed_out), self.core)
+                return SyncStream(aside(budget, partial(connect, timeout=seconds), timed_out), self.core)
             except timed_out:
                 if seconds == timeout or spent(budget) or not budget.movable:
                     raise
@@ -76,8 +75,8 @@ class SyncStream(Proxy):
         budget = current_budget()
         if budget is None or not buffer:
             self.inner.write(buffer, timeout)
-        elif self.tls_layers > 1 or (sock := self.get_extra_info("socket")) is None:
-            self._interruptibly(budget, partial(self.inner.write, buffer, timeout), self.core.WriteTimeout)
+        elif (sock := self.get_extra_info("socket")) is None or self.tls_layers > 1:
+            aside(budget, partial(self.inner.write, buffer, timeout), self.core.WriteTimeout, sock)
         else:
             self._send_all(budget, sock, memoryview(buffer), timeout)
 
@@ -99,26 +98,11 @@ class SyncStream(Proxy):
     def start_tls(self, ssl_context: Any, server_hostname: str | None = None, timeout: float | None = None) -> Any:
         budget = current_budget()
         shake_hands = partial(self.inner.start_tls, ssl_context, server_hostname, timeout)
-        secure = shake_hands() if budget is None else self._interruptibly(budget, shake_hands, self.core.ConnectTimeout)
+        if budget is None:
+            secure = shake_hands()
+        else:
+            secure = aside(budget, shake_hands, self.core.ConnectTimeout, self.get_extra_info("socket"))
         return SyncStream(secure, self.core, self.tls_layers + 1)
-
-    def _interruptibly(self, budget: Budget, call: Callable[[], Any], timed_out: type[Exception]) -> Any:
-        sock = self.get_extra_info("socket")
-        if sock is None:
-            return aside(budget, call, _close, timed_out)
-        # A copy, because a handshake takes the descriptor away from the socket object.
-        with socket.fromfd(sock.fileno(), sock.family, sock.type) as copy:
-            try:
-                return aside(budget, call, _close, timed_out)
-            except BaseException:
-                with suppress(OSError):
-                    copy.shutdown(socket.SHUT_RDWR)
-                raise
-
-
-def _close(stream: Any) -> None:
-    if stream is not None:
-        stream.close()
 
 
 class AsyncBackend(Proxy):

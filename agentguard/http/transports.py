@@ -1,6 +1,5 @@
 """The sync and async ways to hold an exchange to a budget. Each holds a scope around one wait, never a yield."""
 
-from collections import ChainMap
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import nullcontext
 from functools import cache, partial
@@ -52,11 +51,10 @@ class SyncTransport(_Transport):
         return response
 
     def _attempt(self, exchange: Exchange, budget: Budget, timeouts: dict[str, Any], seconds: float) -> Any:
-        limits = {"pool": seconds}
+        limits = {**timeouts, "pool": seconds}
         if not self.pools:  # Its sockets are out of our reach, so timeouts are all we have.
             limits |= {name: capped(budget, timeouts.get(name)) for name in ("connect", "read", "write")}
-        # A view, because an SDK may still change its read timeout once the headers are in.
-        exchange.request.extensions = {**exchange.extensions, "timeout": ChainMap(limits, timeouts)}
+        sent = exchange.request.extensions = {**exchange.extensions, "timeout": limits}
         try:
             return self.inner.handle_request(exchange.request)
         except self.library.PoolTimeout:
@@ -64,12 +62,27 @@ class SyncTransport(_Transport):
             raise
         finally:
             exchange.request.extensions = exchange.extensions
+            if self.pools:
+                sent["timeout"] = timeouts  # An SDK may still change it, for the body.
 
 
-class SyncBody:
+class _Body:
+    """Chunks may be tiny and many, so what a budget needs of each is worked out once, when a reader brings it."""
+
+    budget: Budget | None = None
+    wants_beats = False
+
     def __init__(self, inner: Any, exchange: Exchange) -> None:
         self.inner, self.exchange = inner, exchange
 
+    def _prepare(self, budget: Budget) -> None:
+        self.exchange.check(budget)
+        if budget is not self.budget:
+            self.budget = budget
+            self.wants_beats = budget.movable or any(outer.on_beat for outer in budget.lineage())
+
+
+class SyncBody(_Body):
     def __iter__(self) -> Iterator[bytes]:
         chunks, exchange = iter(self.inner), self.exchange
         while True:
@@ -77,8 +90,8 @@ class SyncBody:
             if budget is None and (budget := exchange.opener()) is not None:
                 token = current.set(budget)
             try:
-                if budget is not None:
-                    exchange.check(budget)
+                if budget is not None and (budget is not self.budget or budget.now() >= budget.deadline):
+                    self._prepare(budget)
                 chunk = next(chunks, None)
             except BaseException as error:
                 self.close()
@@ -89,7 +102,7 @@ class SyncBody:
                     current.reset(token)
             if chunk is None:
                 return
-            if budget is not None:
+            if self.wants_beats and budget is not None:
                 beat(budget)
             yield chunk
 
@@ -112,13 +125,12 @@ async def _within(budget: Budget | None, clock: Clock | None, wait: Callable[[],
             current.reset(token)
 
 
-def _cancels_us(budget: Budget, clock: Clock | None) -> bool:
-    """Whether ``budget``'s own scope reaches this task, so that a wait needs no other."""
-    return (
-        clock is not None
-        and not clock.virtual
-        and clock.live.get(budget) is clock.current_task()
-        and anyio.current_effective_deadline() <= budget.deadline
+def _needs_no_scope(budget: Budget | None, clock: Clock | None) -> bool:
+    """Whether a bare wait will do: there is no budget, or its own scope reaches this task."""
+    if clock is None or clock.virtual:
+        return False
+    return budget is None or (
+        clock.live.get(budget) is clock.current_task() and anyio.current_effective_deadline() <= budget.deadline
     )
 
 
@@ -132,7 +144,7 @@ class AsyncTransport(_Transport):
             response = await self.inner.handle_async_request(request)
 
         try:
-            await (send() if budget is not None and _cancels_us(budget, clock) else _within(budget, clock, send))
+            await (send() if _needs_no_scope(budget, clock) else _within(budget, clock, send))
         except BaseException as error:
             if response is not None:  # It came just as the time ran out.
                 await _close(response, exchange)
@@ -154,47 +166,48 @@ async def _close(stream: Any, exchange: Exchange) -> None:
         raise
 
 
-class AsyncBody:
+class AsyncBody(_Body):
     """Not a generator, which an event loop would have to finalise if its reader broke off."""
 
     chunks: Any = None
-    held_by: Budget | None = None
-    """The budget that is known to cancel the task that entered it, while that task reads."""
-
-    def __init__(self, inner: Any, exchange: Exchange) -> None:
-        self.inner, self.exchange = inner, exchange
+    clock: Any = None
+    reader: object = None
+    """The task that ``budget``'s own scope is known to reach."""
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         self.chunks = aiter(self.inner)
         return self
 
     async def __anext__(self) -> Any:
-        exchange, clock = self.exchange, find_clock()
-        budget = current_budget() or exchange.opener()
+        budget = current_budget() or self.exchange.opener()
         try:
-            if budget is not None:
-                exchange.check(budget)
-            if self._needs_nothing(budget, clock):
-                chunk = await anext(self.chunks, None)
+            if (
+                budget is self.budget
+                and self.reader is not None
+                and self.reader is self.clock.current_task()
+                and (budget is None or budget.now() < budget.deadline)
+            ) or self._can_wait_bare(budget):
+                chunk = await self.chunks.__anext__()
             else:
-                chunk = await _within(budget, clock, partial(anext, self.chunks, None))
-        except BaseException as error:
-            await _close(self, exchange)
-            exchange.fail(error, budget)
+                chunk = await _within(budget, self.clock, self.chunks.__anext__)
+        except StopAsyncIteration:
             raise
-        if chunk is None:
-            raise StopAsyncIteration
-        if budget is not None:
+        except BaseException as error:
+            await _close(self, self.exchange)
+            self.exchange.fail(error, budget)
+            raise
+        if self.wants_beats and budget is not None:
             beat(budget)
         return chunk
 
-    def _needs_nothing(self, budget: Budget | None, clock: Clock | None) -> bool:
-        if budget is None or clock is None:
-            return budget is None and (clock is None or not clock.virtual)
-        if budget is self.held_by:
-            return clock.live.get(budget) is clock.current_task()
-        self.held_by = budget if _cancels_us(budget, clock) else None
-        return self.held_by is not None
+    def _can_wait_bare(self, budget: Budget | None) -> bool:
+        clock = self.clock = find_clock()
+        if budget is None:
+            self.budget = None
+        else:
+            self._prepare(budget)
+        self.reader = clock.current_task() if clock is not None and _needs_no_scope(budget, clock) else None
+        return self.reader is not None
 
     async def aclose(self) -> None:
         try:

@@ -1,10 +1,14 @@
 """Blocking waits that end with the current budget, where no cancel scope can end them."""
 
 import math
+import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import nullcontext, suppress
+from typing import Any, TypeVar
 
 from agentguard.budgets import Budget
 
@@ -52,33 +56,41 @@ def patiently(budget: Budget, timeout: float | None, attempt: Callable[[float], 
                 budget.binding().expire()  # A virtual clock stands still while its own thread is blocked.
 
 
-def aside(budget: Budget, call: Callable[[], T], discard: Callable[[T], object], timed_out: type[Exception]) -> T:
-    """Make a call that cannot be interrupted in a thread, and leave it behind if the budget runs out."""
-    results: list[T] = []
-    errors: list[BaseException] = []
-    done, settled = threading.Event(), threading.Lock()
+def aside(
+    budget: Budget, call: Callable[[], Any], timed_out: type[Exception], sock: socket.socket | None = None
+) -> Any:
+    """Make a call that cannot be taken up again in a thread. It returns a connection or ``None``.
+
+    If the budget runs out, ``sock`` is shut down to end the call. Without one, the call is left to end by itself.
+    """
+    outcome: Future[Any] = Future()
 
     def run() -> None:
         try:
-            results.append(call())
+            outcome.set_result(call())
         except BaseException as error:
-            errors.append(error)
-        done.set()
-        if results and not settled.acquire(blocking=False):
-            discard(results[0])
+            outcome.set_exception(error)
 
     def wait(seconds: float) -> None:
-        if not done.wait(seconds):
+        if not futures.wait([outcome], seconds).done:
             raise timed_out("timed out")
 
-    threading.Thread(target=run, name="agentguard-connect", daemon=True).start()
-    try:
-        patiently(budget, None, wait, timed_out)
-    except BaseException:
-        # Whichever of the two comes second discards the result.
-        if not settled.acquire(blocking=False):
-            discard(results[0])
-        raise
-    if errors:
-        raise errors.pop()
-    return results[0]
+    # A copy, because a TLS handshake takes the descriptor away from the socket object.
+    with nullcontext() if sock is None else socket.fromfd(sock.fileno(), sock.family, sock.type) as copy:
+        threading.Thread(target=run, name="agentguard-connect", daemon=True).start()
+        try:
+            patiently(budget, None, wait, timed_out)
+        except BaseException:
+            outcome.add_done_callback(_close_result)
+            if copy is not None:
+                with suppress(OSError):
+                    copy.shutdown(socket.SHUT_RDWR)
+                # The caller closes the descriptor next, and the thread must not go on to use its next owner's.
+                futures.wait([outcome], 1)
+            raise
+    return outcome.result()
+
+
+def _close_result(outcome: Future[Any]) -> None:
+    if outcome.exception() is None and outcome.result() is not None:
+        outcome.result().close()

@@ -58,6 +58,8 @@ def library(request):
     return request.param
 
 
-@pytest.fixture(params=["sync", "asyncio", "trio"])
-def caller(request, library):
-    return Caller(library, request.param)
+@pytest.fixture(params=["httpx sync", "httpx2 sync", "httpx asyncio", "httpx2 trio"])
+def caller(request):
+    """The other two pairs run in the tests of the pool, of steps and of the SDKs."""
+    name, mode = request.param.split()
+    return Caller({"httpx": httpx, "httpx2": httpx2}[name], mode)

@@ -18,12 +18,17 @@ import json
 import select
 import socket
 import socketserver
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
+
+ROOT = Path(__file__).parents[2]
 
 
 @dataclass
@@ -197,3 +202,23 @@ def mute_listener(full=False):
         if full:
             filler.connect(listener.getsockname())
         yield listener
+
+
+@contextmanager
+def in_another_process(module, *args):
+    """Run ``python -m module FD *args``, which serves on the listening socket FD, and give its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [sys.executable, "-m", module, str(listener.fileno()), *map(str, args)]
+        with subprocess.Popen(command, pass_fds=[listener.fileno()], cwd=ROOT) as process:
+            try:
+                yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            finally:
+                process.kill()
+
+
+def serve_asgi(app):
+    """The other end of ``in_another_process``."""
+    import uvicorn
+
+    config = uvicorn.Config(app, log_level="critical", timeout_keep_alive=60)
+    uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])

@@ -352,6 +352,14 @@ def test_the_virtual_clock_waits_for_a_real_answer_and_jumps_past_a_hang(library
     testing.run(main, patience=0.5)
 
 
+@pytest.mark.anyio
+async def test_a_hidden_budget_is_not_sent_but_still_cancels(library, server, anyio_backend):
+    async with Caller(library, anyio_backend).client() as client:
+        with expires(0.4), ag.http.budget_hidden():
+            await client.get(server.url + "/silent")
+    assert "agentguard-timeout-ms" not in server.requests[0].headers
+
+
 def test_what_is_not_a_client_is_refused(library):
     for wrong in (object(), library.Client, library.Request("GET", "http://localhost")):
         with pytest.raises(TypeError, match="client must be an httpx or httpx2"):

@@ -38,17 +38,29 @@ def limits(caller, slots=4):
 def test_a_pool_of_four_survives_thousands_of_timeouts(library, server, mode, cancel):
     caller, chance = Caller(library, mode), random.Random(1)
 
+    finished = []
+
+    async def fetch(client):
+        with suppress(TimeoutError, library.TransportError), ag.budget(chance.uniform(0, 0.008)):
+            await client.get(server.url + chance.choice(PATHS))
+
     async def keep_timing_out(client):
         for _ in range(125):
-            with suppress(TimeoutError, library.TransportError), ag.budget(chance.uniform(0, 0.008)):
-                async with asyncio.timeout(chance.uniform(0, 0.008)) if cancel == "native" else AsyncExitStack():
-                    await client.get(server.url + chance.choice(PATHS))
+            if cancel == "native":
+                task = asyncio.create_task(fetch(client))
+                asyncio.get_running_loop().call_later(chance.uniform(0, 0.008), task.cancel)
+                await asyncio.wait([task])
+                assert task.cancelled() or task.exception() is None
+            else:
+                await fetch(client)
+        finished.append(True)
 
     async def main():
         async with caller.client(limits=limits(caller)) as client:
             async with anyio.create_task_group() as group:
                 for _ in range(16):
                     group.start_soon(keep_timing_out, client)
+            assert len(finished) == 16
             await all_slots_work(caller, client, server)
 
     caller.run(main)

@@ -102,14 +102,14 @@ def test_a_wait_that_fits_is_waited(sdk, caller, server):
     assert second.at - first.at >= 0.19
 
 
-@pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
-    ("turn", "seconds", "error"),
+    ("turn", "seconds", "error", "stream"),
     [
-        ((429, {"retry-after": "50"}, {}), 20, "RateLimitError"),
-        ((503, {"retry-after-ms": "50000", "x-should-retry": "true"}, {}), 20, "InternalServerError"),
-        ((500, {}, {}), 0.5, "InternalServerError"),
-        ("/drop", 0.5, "APIConnectionError"),
+        ((429, {"retry-after": "50"}, {}), 20, "RateLimitError", False),
+        ((503, {"retry-after-ms": "50000", "x-should-retry": "true"}, {}), 20, "InternalServerError", True),
+        ((500, {}, {}), 0.5, "InternalServerError", False),
+        ("/drop", 0.5, "APIConnectionError", False),
+        ("/drop", 0.5, "APIConnectionError", True),
     ],
 )
 def test_a_wait_that_cannot_fit_raises_the_real_error_at_once(

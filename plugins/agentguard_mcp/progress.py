@@ -1,0 +1,59 @@
+"""Sends a tool's heartbeats to its caller as progress."""
+
+import dataclasses
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+from mcp.client import MCPMessage, SendNext
+
+from agentguard.budgets import Budget, beat
+from agentguard_mcp.meta import amount
+
+EVERY = 0.05
+"""The seconds between notifications, however often the tool beats."""
+_NUDGE = 1e-6
+
+
+class Relay:
+    done: float | None = None
+    total: float | None = None
+    sent = -math.inf
+    has_news = False
+
+    def __init__(self, budget: Budget, report: Callable[[float, float | None], Awaitable[None]]) -> None:
+        self.budget, self.report = budget, report
+        budget.on_beat = self._note
+
+    def _note(self, done: float | None, total: float | None, partial: Any) -> None:
+        """Called from any thread."""
+        if done is not None:
+            self.done = done
+        if total is not None:
+            self.total = total
+        self.has_news = True
+
+    def _next_value(self) -> float:
+        self.has_news = False
+        # The protocol wants every value above the last, also when the tool has only said that it is alive.
+        self.sent = max(self.done or 0.0, self.sent + _NUDGE, math.nextafter(self.sent, math.inf))
+        return self.sent
+
+    async def outgoing(self, message: MCPMessage[Any], call_next: SendNext) -> dict[str, Any]:
+        """A tool's own reports are heartbeats too, and make one rising sequence with ours."""
+        if message.method == "notifications/progress":
+            beat(self.budget)
+            self.done, self.total = amount(message.params.get("progress")), amount(message.params.get("total"))
+            if self.done is not None:
+                message = dataclasses.replace(message, params={**message.params, "progress": self._next_value()})
+        return await call_next(message)
+
+    async def flush(self) -> None:
+        if self.has_news:
+            await self.report(self._next_value(), self.total)
+
+    async def run(self) -> None:
+        while True:
+            await anyio.sleep(EVERY)
+            await self.flush()
