@@ -1,0 +1,131 @@
+"""What is predicted of a plan's nodes, and where each of them stands."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import median
+from typing import Literal
+
+from agentguard.budgets.scope import Budget, work_inside
+from agentguard.prediction import live
+from agentguard.prediction.promises import Duration, Promise, promise_graph
+from agentguard.scheduling.calls import NodeCall
+from agentguard.steps.admission import describe
+from agentguard.steps.decorator import spec_of
+from agentguard.steps.foresight import work_of
+from agentguard.steps.options import Spec
+
+State = Literal["pending", "done", "failed", "skipped", "dropped"]
+
+
+class Job:
+    """One node in one run of a plan."""
+
+    duration: Duration | None = None
+    source: str | None = None
+    seconds = 0.0
+    """What it is planned with: its predicted mean, or a guess."""
+    rank = 0.0
+    """The longest path from its start to the end of the plan."""
+    tail = 0.0
+    """The longest path after it, counting required nodes only."""
+    holds_up = False
+    """Whether a required node has to wait for it."""
+    place = 0
+    """Of the jobs that are ready, the lowest starts first."""
+
+    state: State = "pending"
+    started: float | None = None
+    took: float | None = None
+    error: Exception | None = None
+    scope: Budget | None = None
+
+    def __init__(self, call: NodeCall) -> None:
+        self.call, self.node = call, call.node
+        self.waits = len(call.node.after)
+        self.dependents: list[Job] = []
+
+
+class Outlook:
+    def __init__(self, calls: Sequence[NodeCall], slots: int, outer: Budget | None, left: float) -> None:
+        """``calls`` has each node after those that it depends on."""
+        self.slots = slots
+        self.jobs = jobs = [Job(call) for call in calls]
+        named = {job.node.name: job for job in jobs}
+        uses = Counter(id(job.node.function) for job in jobs)
+        for job in jobs:
+            for name in job.node.after:
+                named[name].dependents.append(job)
+            if not job.call.finished_before:
+                _predict(job, outer, uses[id(job.node.function)] == 1)
+
+        # A node of which nothing is known counts as an ordinary one, and never as the reason that time is short.
+        known = [job.duration.mean for job in jobs if job.duration is not None]
+        guess = min(median(known) if known else 1.0, left / (4 * len(jobs) or 1))
+        for job in reversed(jobs):
+            if not job.call.finished_before:
+                job.seconds = guess if job.duration is None else job.duration.mean
+            for dependent in job.dependents:
+                required = not dependent.node.optional
+                job.rank = max(job.rank, dependent.rank)
+                job.tail = max(job.tail, dependent.tail + required * dependent.seconds)
+                job.holds_up |= required or dependent.holds_up
+            job.rank += job.seconds
+        self.by_place = sorted(jobs, key=_urgency)
+        for place, job in enumerate(self.by_place):
+            job.place = place
+
+    def critical_path(self) -> list[str]:
+        path, choices = [], [job for job in self.jobs if not job.node.after]
+        while choices:
+            job = max(choices, key=lambda job: job.rank)
+            path.append(job.node.name)
+            choices = job.dependents
+        return path
+
+    def is_roomy(self, left: float) -> bool:
+        """Whether the deadline is so far off that the chance of making it is not worth working out."""
+        longest = max((job.rank for job in self.jobs), default=0.0)
+        return left > 2 * (longest + sum(job.seconds for job in self.jobs) / self.slots)
+
+    def promise(self, now: float, left: float) -> Promise | None:
+        """For the nodes that have not ended. None if nothing is known of one of them."""
+        jobs = [job for job in self.by_place if job.state == "pending"]
+        jobs.sort(key=lambda job: job.started is None)
+        parts = []
+        for job in jobs:
+            duration = Duration.about("", 0.0) if job.call.finished_before else job.duration
+            if duration is None:
+                return None
+            parts.append(duration if job.started is None else duration.after(now - job.started))
+        index = {job: place for place, job in enumerate(jobs)}
+        dependents = [[index[each] for each in job.dependents if each in index] for job in jobs]
+        optional = [place for place, job in enumerate(jobs) if job.node.optional]
+        ended = (job for job in self.jobs if job.state == "done")
+        seen = [job.duration.score(job.took) for job in ended if job.duration and job.took is not None]
+        return promise_graph(parts, dependents, self.slots, left, optional, seen)
+
+
+def _urgency(job: Job) -> tuple[bool, int, float]:
+    return not job.call.finished_before, -(job.node.options.get("priority") or 0), -job.rank
+
+
+def _predict(job: Job, outer: Budget | None, has_function_to_itself: bool) -> None:
+    node, task = job.node, job.call.task
+    own = work_inside(outer, task)
+    if node.options:
+        own = describe(Spec(job.call.run, {**node.options, "name": task}), (), {}, outer)
+    sources = [own]
+    if (step := spec_of(node.function)) is not None:
+        # A step's history is of all its calls. That beats expected= only if it can tell this call from the others.
+        of_step = work_of(node.function, (), {}, outer)
+        if step.size or step.tenant or step.features:
+            sources.insert(0, of_step)
+        elif node.expected is None or (has_function_to_itself and hasattr(node.function, "with_options")):
+            sources.append(of_step)
+    for work in sources:
+        estimate = live.forecast(work)
+        if estimate is not None and (work is own or estimate.source != "default" or node.expected is None):
+            job.duration, job.source = Duration.of(work.task, estimate), "history"
+            return
+    if node.expected is not None:
+        job.duration, job.source = Duration.about(task, node.expected), "expected"
