@@ -216,7 +216,7 @@ def test_shadow_mode_counts_the_time_that_progress_would_have_earned(store):
 
     ag.configure(shadow=True)
     run(crawl, 0)
-    run(crawl, 11)
+    run(crawl.with_options(name="late"), 11)
     assert [row.cause for row in rows()] == ["", "shadow"]
 
 

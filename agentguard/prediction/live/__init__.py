@@ -12,7 +12,7 @@ from agentguard.prediction.learned import Learned
 from agentguard.prediction.live.allowance import LearnedAllowance
 from agentguard.prediction.live.ledger import ledger_for, named_ledger, virtual_clock
 from agentguard.prediction.live.pressure import current_load, last_load, set_queue_depth
-from agentguard.prediction.live.status import ModelUpdate, StoreState, refresh, state, update_model
+from agentguard.prediction.live.status import ModelUpdate, StoreState, refresh, state, train_on, update_model
 from agentguard.stores import Store
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ __all__ = [
     "refresh",
     "set_queue_depth",
     "state",
+    "train_on",
     "update_model",
 ]
 

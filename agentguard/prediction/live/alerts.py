@@ -1,6 +1,7 @@
 """Says so, once, when a task times out too often, loses too many healthy runs, or drifts."""
 
 import time
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,7 +18,7 @@ WINDOW = 200
 """The attempts that a timeout rate is taken over, at the default threshold. A lower threshold takes more."""
 LEAST_ATTEMPTS = 20
 LEAST_TIMEOUTS = 3
-LEAST_CUTS = 5
+LEAST_FALSE_KILLS = 4
 _Z = 1.28
 """A task that is just at its threshold passes this many standard errors one time in ten."""
 _FIRST_REVIEW = 600.0
@@ -26,14 +27,14 @@ _DRIFT_NEEDS = 3 * 86_400.0
 
 
 class _Task:
-    __slots__ = ("attempts", "cuts", "raised", "timeouts")
+    __slots__ = ("attempts", "finished", "last_cut", "raised", "timeouts")
 
     def __init__(self) -> None:
         self.attempts = 0
         self.timeouts: deque[int] = deque()
         """The numbers of its recent attempts that timed out."""
-        self.cuts = 0
-        """Attempts that its limit cut, or in shadow mode would have."""
+        self.finished: deque[float] = deque(maxlen=WINDOW)
+        self.last_cut: float | None = None
         self.raised: set[str] = set()
 
 
@@ -58,7 +59,9 @@ class Alerts:
         earlier: dict[str, _Task] = {}
         for row in stored:
             if row.outcome != "cancelled" and row.cause != FALSE_KILL:
-                _count(earlier.get(row.task) or earlier.setdefault(row.task, _Task()), row)
+                _count(task := earlier.get(row.task) or earlier.setdefault(row.task, _Task()), row)
+                if row.cause == "limit":
+                    task.last_cut = row.limit
         self._earlier = earlier
         if stored:
             self._oldest = min(self._oldest, stored[0].started_at) if complete else 0.0
@@ -68,14 +71,12 @@ class Alerts:
         if row.outcome == "cancelled":
             return
         task = self._tasks.get(row.task) or self._add(row.task)
+        _count(task, row)
         if row.cause or row.outcome == "timeout":
-            _count(task, row)
             try:
                 self._judge(row, task)
             except Exception as error:
                 complain(f"the alerts of {row.task!r} could not be checked", error)
-        else:
-            task.attempts += 1
         self.latest = ended = row.started_at + row.duration
         if ended >= self._review_at:
             self._review_at = ended + _REVIEW_EVERY
@@ -88,7 +89,8 @@ class Alerts:
         if len(self._tasks) >= MOST_TASKS:
             with suppress(RuntimeError, KeyError):  # Another thread made room first.
                 del self._tasks[next(iter(self._tasks))]
-        return self._tasks.setdefault(name, self._earlier.pop(name, None) or _Task())
+        earlier = self._earlier.pop(name, None)
+        return self._tasks.setdefault(name, earlier or _Task())
 
     def _judge(self, row: HistoryRow, task: _Task) -> None:
         if row.outcome == "timeout":
@@ -97,11 +99,16 @@ class Alerts:
             sure = timeouts > attempts * threshold + _Z * sqrt(attempts * threshold * (1 - threshold))
             enough = attempts >= LEAST_ATTEMPTS and timeouts >= LEAST_TIMEOUTS
             _raise(row.task, task, "timeout_rate", timeouts / attempts, threshold, sure and enough)
-        # The estimate needs the predictor, which a fixed limit loads only once it has cut several recent attempts.
-        if row.cause in ("limit", "shadow") and (task.cuts if row.source else len(task.timeouts)) >= LEAST_CUTS:
-            threshold = settings.alert_false_kill_rate
-            if (rate := self._false_kill_rate(row.task)) is not None:
-                _raise(row.task, task, "false_kill_rate", rate, threshold, rate > threshold)
+        if row.cause in ("limit", "shadow"):
+            rates = [self._false_kill_rate(row.task) or 0.0] if row.source else []
+            # The predictor accounts for the cuts that it chose, and not for those of a number or of ``max``.
+            if row.outcome == "timeout" and row.limit and row.limit == task.last_cut:
+                rates.append(_healthy_beyond(row.limit, task))
+            task.last_cut = row.limit
+            if rates:
+                rate, threshold = max(rates), settings.alert_false_kill_rate
+                enough = rate * task.attempts >= LEAST_FALSE_KILLS
+                _raise(row.task, task, "false_kill_rate", rate, threshold, enough and rate > threshold)
 
     def _review_while_wanted(self) -> None:
         while self._review_wanted:
@@ -138,11 +145,28 @@ def _window() -> int:
 
 def _count(task: _Task, row: HistoryRow) -> None:
     task.attempts += 1
-    task.cuts += row.cause in ("limit", "shadow")
-    if row.outcome == "timeout":
-        task.timeouts.append(task.attempts)
-        while task.timeouts[0] <= task.attempts - _window():
-            task.timeouts.popleft()
+    if row.outcome != "timeout":
+        task.finished.append(row.duration)
+        return
+    task.timeouts.append(task.attempts)
+    while task.timeouts[0] <= task.attempts - _window():
+        task.timeouts.popleft()
+
+
+def _healthy_beyond(limit: float, task: _Task) -> float:
+    """The share of healthy runs that a steady limit cuts. Those come with others that only just finish; hangs do not.
+
+    The slowest quarter of the finished runs thins out towards the limit, and is taken to go on so beyond it.
+    """
+    finished = sorted(task.finished.copy())
+    if len(finished) < LEAST_ATTEMPTS:
+        return 0.0
+    slowest = finished[len(finished) * 3 // 4 :]
+    near = len(slowest) - bisect_left(slowest, sqrt(max(slowest[0], 1e-6 * limit) * limit))
+    surely_near = near - sqrt(near)
+    further = len(slowest) - surely_near
+    beyond = surely_near**2 / (further - surely_near) if further > surely_near else float(len(finished))
+    return min(beyond / (beyond + len(finished)), len(task.timeouts) / min(task.attempts, _window()))
 
 
 def _raise(

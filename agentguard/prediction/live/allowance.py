@@ -15,6 +15,7 @@ from agentguard.telemetry import metrics
 SLOW_FACTOR = 2.0
 NEAR_LIMIT = 0.8
 _SIZE_TOLERANCE = 1.1
+_LARGEST_SIZE = 1e20
 
 
 class LearnedAllowance:
@@ -55,7 +56,7 @@ class LearnedAllowance:
 
     def revise(self, elapsed: float, done: float | None, total: float | None) -> float:
         with self._learner.lock:
-            if total is not None and self._work.size is None and 0 < total < float("inf"):
+            if total is not None and self._work.size is None and 0 < total < _LARGEST_SIZE:
                 self._correct_size(elapsed, total)
             if self._reported is None:
                 self._reported = Reported()
@@ -73,7 +74,7 @@ class LearnedAllowance:
             if self._substeps is None:
                 self._substeps = Substeps(self._learner.usual_substeps.get(self._work.task, []))
             self._substeps.add(took, expected)
-            return self._grant(elapsed, self._base * self._substeps.slowness(self.p50))
+            return self._grant(elapsed, self._substeps.needs(self.p50, self._base))
 
     def _grant(self, elapsed: float, seconds: float) -> float:
         # In shadow mode the work outlives its limit, and what it reports after that would have come too late.
@@ -94,9 +95,11 @@ class LearnedAllowance:
             work = replace(work, size=self._total)
             if self._total != self._predicted_size:
                 prediction = Prediction(prediction.timeout, self.p50, self.p95, self.source)
-        finished = ending.outcome in FINISHED
+        if prediction.estimate is not None and ending.seconds > prediction.timeout:
+            # A run that load or progress saved was not killed, and must not count as a false kill.
+            prediction.estimate = replace(prediction.estimate, timeout=self._granted)
         if self._shadow:
-            cause = "shadow" if finished and ending.seconds > self._granted else ending.cause
+            cause = "shadow" if ending.outcome in FINISHED and ending.seconds > self._granted else ending.cause
             ending = replace(ending, limit=self._granted, cause=cause)
         if ending.outcome == "ok":
             if self._substeps is not None and work.task in self._learner.limits:

@@ -1,5 +1,6 @@
 """What progress says about an attempt: how much longer it deserves, and when it will end."""
 
+from dataclasses import dataclass
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -49,30 +50,51 @@ class Reported:
         return elapsed + max(min(to_finish, to_report_again), _WRAP_UP * elapsed)
 
 
-class Substeps:
-    """How much slower than expected the finished sub-steps were.
+@dataclass(slots=True)
+class _Pace:
+    took: float = 0.0
+    expected: float = 0.0
 
-    One with no prediction of its own is held against what finished in the same place in earlier runs.
-    """
+    def add(self, took: float, expected: float) -> None:
+        self.took += took
+        self.expected += expected
+
+    def slowness(self, usual_duration: float) -> float:
+        prior = _PRIOR * usual_duration
+        return (self.took + prior) / (self.expected + prior)
+
+    def needs(self, usual_duration: float, usual_limit: float) -> float:
+        """The time already lost, and the rest of the limit at the same pace."""
+        if not self.expected:
+            return 0.0
+        rest = max(0.0, usual_limit - self.expected) * (self.slowness(usual_duration) - 1)
+        # Concurrent or endless sub-steps add up to more than the limit, and then only their ratio means anything.
+        return min(usual_limit + self.took - self.expected + rest, usual_limit * self.took / self.expected)
+
+
+class Substeps:
+    """How much slower the finished sub-steps were than predicted, or than those in the same place in earlier runs."""
 
     def __init__(self, usual: list[float]) -> None:
         self._usual = usual
         self._times: list[float] = []
-        self._took = self._expected = 0.0
+        self._by_prediction, self._by_place = _Pace(), _Pace()
 
     def add(self, took: float, expected: float | None) -> None:
         place = len(self._times)
         if place < _MOST_SUBSTEPS:
             self._times.append(took)
-        if expected is None and place < len(self._usual):
-            expected = self._usual[place]
         if expected is not None:
-            self._took += took
-            self._expected += expected
+            self._by_prediction.add(took, expected)
+        if place < min(len(self._usual), _MOST_SUBSTEPS):
+            self._by_place.add(took, self._usual[place])
 
     def slowness(self, usual_duration: float) -> float:
-        prior = _PRIOR * usual_duration + 1e-9
-        return (self._took + prior) / (self._expected + prior)
+        paces = [pace.slowness(usual_duration) for pace in (self._by_prediction, self._by_place) if pace.expected]
+        return max(paces, default=1.0)
+
+    def needs(self, usual_duration: float, usual_limit: float) -> float:
+        return max(pace.needs(usual_duration, usual_limit) for pace in (self._by_prediction, self._by_place))
 
     def new_usual(self) -> list[float]:
         both = [_MEMORY * old + (1 - _MEMORY) * new for old, new in zip(self._usual, self._times, strict=False)]

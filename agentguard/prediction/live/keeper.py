@@ -36,13 +36,10 @@ class Keeper:
         self._follower: Follower | None = None
         self._file_version: tuple[int, int] | None = None
         self._idle_ticks = 0
-        self._trains = False
         self._chore = Chore("learner", self._run)
 
-    def use(self, *, train: bool = True) -> None:
+    def use(self) -> None:
         self._idle_ticks = 0
-        if train:
-            self._trains = True
         if not self._chore.running:
             self._chore.start()
 
@@ -54,7 +51,7 @@ class Keeper:
                 first = not self.learner.ready
                 try:
                     self.look()
-                    if self._trains and self.model_file is None:
+                    if self.model_file is None:
                         self.retrainer.consider(self.alerts.drifted_at)
                     due = 0.0 if first else began + min(_LONGEST_PAUSE, _REST * (time.monotonic() - began))
                 except Exception as error:
@@ -67,12 +64,13 @@ class Keeper:
         """Take in what is new in the store. Blocks, and raises what the store does."""
         with self.busy:
             try:
-                if self._follower is None or self._file_version != self._stat_file():
+                predictor = self.learner.predictor
+                if predictor is None or self._follower is None or self._file_version != self._stat_file():
                     self._read()
                 else:
                     self.learner.take_foreign(self._follower.poll(RECENT_ROWS))
-                if self.model_file is None:
-                    self._pick_up_model()
+                    if self.model_file is None:
+                        self.model_key = self._pick_up_model(predictor, self.model_key)
             finally:
                 self.learner.set_ready()
         self.learner.work_off_backlog()
@@ -86,9 +84,12 @@ class Keeper:
         self._follower = None
         rows, follower = self.history.follow(recent=RECENT_ROWS)
         predictor = self._new_predictor()
+        if self.model_file is None:
+            # The model first, so that the runs since its training calibrate it.
+            self.model_key = self._pick_up_model(predictor, None)
         teach(predictor, rows if self.model_file is None else _unknown_to(predictor, rows))
         self.learner.install(predictor, rows)
-        self._follower, self.model_key = follower, None
+        self._follower = follower
         self.retrainer.begin(rows)
         self.alerts.begin(rows, complete=len(rows) < RECENT_ROWS)
 
@@ -111,27 +112,29 @@ class Keeper:
             return self._file_version  # Perhaps it is being replaced.
         return status.st_mtime_ns, status.st_size
 
-    def _pick_up_model(self) -> None:
-        store, learner = self.history.store, self.learner
+    def _pick_up_model(self, predictor: "Predictor", known: str | None) -> str | None:
+        """Offer the newest readable model that came after ``known``, and return the newest key."""
+        store = self.history.store
         keys = models.keys(store)
-        assert learner.predictor is not None
         for key in reversed(keys):
-            if key == self.model_key:
+            if key == known:
                 break
             try:
-                if (data := models.fetch(store, key)) is None:
-                    continue
-                with learner.lock:
-                    snapshot = learner.predictor.snapshot()
-                candidate = snapshot.examine(data)
+                if (data := models.fetch(store, key)) is not None:
+                    adopted = self.offer(predictor, data)
+                    log.info("the model %s in %s %s", key, store.url, "now serves" if adopted else "is worse: unused")
+                    break
             except (CorruptData, ModelError) as error:
                 complain(f"the model {key} in {store.url} cannot be served, and is passed over", error)
-                continue
-            with learner.lock:
-                adopted = learner.predictor.adopt(candidate)
-            log.info("the model %s in %s %s", key, store.url, "now serves" if adopted else "is no better, so unused")
-            break
-        self.model_key = keys[-1] if keys else None
+        return keys[-1] if keys else None
+
+    def offer(self, predictor: "Predictor", model: bytes) -> bool:
+        """Swap in a model unless it is worse. Steps go on meanwhile."""
+        with self.learner.lock:
+            snapshot = predictor.snapshot()
+        candidate = snapshot.examine(model)
+        with self.learner.lock:
+            return predictor.adopt(candidate)
 
     def survives_fork(self) -> bool:
         """In the child. A thread that was changing the predictor has left it half changed."""

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -117,6 +117,9 @@ class Learner:
                         estimate.timeout, estimate.p50, estimate.p95, estimate.source, estimate, predictor
                     )
                 except Exception as error:
+                    if work.features is not None or work.size is not None:
+                        complain(f"the size and features of {work.task!r} cannot be used, and are left out", error)
+                        return self.predict(replace(work, features=None, size=None), limit, at, load)
                     complain(f"no prediction could be made for {work.task!r}; its default serves", error)
         return Prediction(min(limit.max, max(limit.default, 2 * (work.cut_at or 0))), limit.default / 4, limit.default)
 

@@ -92,9 +92,7 @@ class Ledger:
         self.alerts.take(row)
 
     def _false_kill_rate(self, task: str) -> float | None:
-        keeper = self.keeper()
-        keeper.use(train=False)
-        return keeper.learner.false_kill_rate(task)
+        return self.keeper().learner.false_kill_rate(task)
 
     def after_fork(self) -> None:
         self.alerts.after_fork()

@@ -2,20 +2,24 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from heapq import nlargest
+from operator import attrgetter
 from typing import Literal
 
 from agentguard._errors import MissingExtra
 from agentguard.budgets.protocols import Work
+from agentguard.prediction.history.rows import HistoryRow
 from agentguard.prediction.live import models
 from agentguard.prediction.live.keeper import Keeper
-from agentguard.prediction.live.learner import Learner
+from agentguard.prediction.live.learner import Learner, teach
 from agentguard.prediction.live.ledger import named_ledger
 from agentguard.prediction.live.retraining import RECENT_ROWS
 from agentguard.stores import Store
 
 Outcome = Literal["trained", "kept", "too_little_data", "missing_extra", "pinned"]
+_MOST_GIVEN_ROWS = 200_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +55,7 @@ def refresh(store: str | Store | None = None) -> None:
 
 def state(store: str | Store | None = None) -> StoreState:
     """Say which tier serves each task of a store, and how old its model is."""
-    return _state(_current(store))
+    return _state(_current(store).learner)
 
 
 def update_model(store: str | Store | None = None, *, out: str | os.PathLike[str] | None = None) -> ModelUpdate:
@@ -60,45 +64,74 @@ def update_model(store: str | Store | None = None, *, out: str | os.PathLike[str
     ``out`` also exports whichever model then serves, if one does.
     """
     keeper = _current(store)
-    learner = keeper.learner
+    learner, store = keeper.learner, keeper.history.store
+    if keeper.model_file is not None:
+        message = f"No model was trained: the model setting serves {os.fspath(keeper.model_file)}."
+        return ModelUpdate("pinned", message, _state(learner))
     with keeper.busy:
-        predictor = learner.predictor
-        assert predictor is not None
-        if keeper.model_file is not None:
-            message = f"Nothing was trained: the model setting serves {os.fspath(keeper.model_file)}."
-            return ModelUpdate("pinned", message, _state(keeper))
-        with learner.lock:
-            snapshot = predictor.snapshot()
-        try:
-            candidate = snapshot.train()
-        except MissingExtra as error:
-            return ModelUpdate("missing_extra", f"No model was trained: {error}.", _state(keeper))
-        with learner.lock:
-            adopted = candidate is not None and predictor.adopt(candidate)
-            model = predictor.model_bytes()
-            if out is not None and model is not None:
-                predictor.export(out)
-        if adopted and model is not None:
-            keeper.model_key = models.publish(keeper.history.store, model)
-        if candidate is not None:
-            _count_as_turn(keeper.history.store, learner.rows)
-    return describe(candidate is not None, adopted, _state(keeper))
-
-
-def describe(trained: bool, adopted: bool, state: StoreState) -> ModelUpdate:
-    attempts = f"{state.rows:,} attempt{'' if state.rows == 1 else 's'}"
-    if not trained:
-        return ModelUpdate("too_little_data", f"No model was trained: too little data ({attempts}).", state)
-    if adopted:
-        return ModelUpdate("trained", f"Trained a model on {attempts}.", state)
-    rival = "the profiles, which go" if state.trained_at is None else "the present one, which goes"
-    return ModelUpdate("kept", f"A model trained on {attempts} did no better than {rival} on serving.", state)
-
-
-def _count_as_turn(store: Store, rows: int) -> None:
-    """So that no process trains on the same rows again in the background."""
-    if turn := models.take_turn(store, models.last_turn(store), min(rows, RECENT_ROWS)):
+        update, model = _train(learner)
+        if model is not None:
+            keeper.model_key = models.publish(store, model)
+    # So that no process trains on the same rows again in the background.
+    if update.outcome in ("trained", "kept") and (
+        turn := models.take_turn(store, models.last_turn(store), min(learner.rows, RECENT_ROWS))
+    ):
         models.end_turn(store, turn)
+    _export(learner, out)
+    return update
+
+
+def train_on(
+    rows: Iterable[HistoryRow], store: str | Store | None = None, *, out: str | os.PathLike[str] | None = None
+) -> ModelUpdate:
+    """Train on rows from elsewhere. The model goes to ``out`` if that is given, and otherwise to the store."""
+    from agentguard.prediction.predictor import Predictor
+
+    latest = nlargest(_MOST_GIVEN_ROWS, rows, key=attrgetter("started_at"))[::-1]
+    learner, predictor = Learner(), Predictor()
+    teach(predictor, latest)
+    learner.install(predictor, latest)
+    learner.set_ready()
+    update, model = _train(learner)
+    _export(learner, out)
+    if model is None or out is not None:
+        return update
+    keeper = _current(store)
+    with keeper.busy:
+        assert keeper.learner.predictor is not None
+        if not keeper.offer(keeper.learner.predictor, model):
+            message = "The new model does worse on the store's history than what serves, and was not stored."
+            return ModelUpdate("kept", message, _state(keeper.learner))
+        keeper.model_key = models.publish(keeper.history.store, model)
+    return update
+
+
+def _train(learner: Learner) -> tuple[ModelUpdate, bytes | None]:
+    """Also returns the new model, if it now serves."""
+    predictor = learner.predictor
+    assert predictor is not None
+    attempts = f"{learner.rows:,} attempt{'s' * (learner.rows != 1)}"
+    with learner.lock:
+        snapshot = predictor.snapshot()
+    try:
+        candidate = snapshot.train()
+    except MissingExtra as error:
+        return ModelUpdate("missing_extra", f"No model was trained: {error}.", _state(learner)), None
+    if candidate is None:
+        message = f"No model was trained: too little data ({attempts}; it takes a few hundred that finished)."
+        return ModelUpdate("too_little_data", message, _state(learner)), None
+    with learner.lock:
+        model = predictor.model_bytes() if predictor.adopt(candidate) else None
+    if model is None:
+        message = f"A model trained on {attempts} did worse than the present one, which goes on serving."
+        return ModelUpdate("kept", message, _state(learner)), None
+    return ModelUpdate("trained", f"Trained a model on {attempts}.", _state(learner)), model
+
+
+def _export(learner: Learner, out: str | os.PathLike[str] | None) -> None:
+    with learner.lock:
+        if out is not None and learner.predictor is not None and learner.predictor.trained_at is not None:
+            learner.predictor.export(out)
 
 
 def _current(store: str | Store | None) -> Keeper:
@@ -108,11 +141,7 @@ def _current(store: str | Store | None) -> Keeper:
     return keeper
 
 
-def _state(keeper: Keeper) -> StoreState:
-    return state_of(keeper.learner)
-
-
-def state_of(learner: Learner) -> StoreState:
+def _state(learner: Learner) -> StoreState:
     with learner.lock:
         assert learner.predictor is not None
         tasks = sorted({profile.task for profile in learner.predictor.profiles()})

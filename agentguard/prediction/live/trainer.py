@@ -50,9 +50,9 @@ def _train(rows: Sequence[HistoryRow], serving: bytes | None) -> bytes | None:
     from agentguard.prediction.predictor import Predictor
 
     predictor = Predictor()
-    teach(predictor, rows)
     if serving is not None:
         predictor.adopt(serving)
+    teach(predictor, rows)
     return predictor.model_bytes() if predictor.fit() else None
 
 
