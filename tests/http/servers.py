@@ -220,5 +220,6 @@ def serve_asgi(app):
     """The other end of ``in_another_process``."""
     import uvicorn
 
-    config = uvicorn.Config(app, log_level="critical", timeout_keep_alive=60)
+    # Not uvloop: only the plain loop hands one request's context on to the next.
+    config = uvicorn.Config(app, loop="asyncio", log_level="critical", timeout_keep_alive=60)
     uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
