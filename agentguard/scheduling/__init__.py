@@ -34,5 +34,7 @@ seconds from ``started_at``, and what is not known is ``None``::
 
 from agentguard.prediction.promises import Promise
 from agentguard.scheduling.plan import Plan, PlanResult
+from agentguard.scheduling.pool import Pool
+from agentguard.scheduling.promising import current_promise, promise, promise_scan
 
-__all__ = ["Plan", "PlanResult", "Promise"]
+__all__ = ["Plan", "PlanResult", "Pool", "Promise", "current_promise", "promise", "promise_scan"]

@@ -11,7 +11,7 @@ from agentguard.prediction.promises import Duration, Promise, promise_graph
 from agentguard.scheduling.calls import NodeCall
 from agentguard.steps.admission import describe
 from agentguard.steps.decorator import spec_of
-from agentguard.steps.foresight import work_of
+from agentguard.steps.foresight import ROOMY, work_of
 from agentguard.steps.options import Spec
 
 State = Literal["pending", "done", "failed", "skipped", "dropped"]
@@ -85,7 +85,7 @@ class Outlook:
     def is_roomy(self, left: float) -> bool:
         """Whether the deadline is so far off that the chance of making it is not worth working out."""
         longest = max((job.rank for job in self.jobs), default=0.0)
-        return left > 2 * (longest + sum(job.seconds for job in self.jobs) / self.slots)
+        return left > ROOMY * (longest + sum(job.seconds for job in self.jobs) / self.slots)
 
     def promise(self, now: float, left: float) -> Promise | None:
         """For the nodes that have not ended. None if nothing is known of one of them."""

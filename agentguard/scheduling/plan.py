@@ -19,7 +19,7 @@ from agentguard.scheduling.graph import Node, in_order
 from agentguard.scheduling.notes import PlanNote
 from agentguard.scheduling.outlook import Outlook
 from agentguard.steps import StepOptions
-from agentguard.steps.foresight import scratch_copy, time_for, warn_of
+from agentguard.steps.foresight import path_in, scratch_copy, time_for, warn_of
 from agentguard.steps.options import Spec, margin_before
 from agentguard.telemetry.events import Degraded, emit
 
@@ -148,7 +148,7 @@ class Plan:
         scope = Budget()
         scope.optional = scope.quiet = True
         scope.reserve, left = margin_before(remaining(), margin), time_for(margin)
-        path = "/".join(filter(None, (outer.path if outer else "", label)))
+        path = path_in(outer, label)
         promise = outlook.promise(loop_clock().now(), left) if branch or not outlook.is_roomy(left) else None
         refused = warn_of(path, promise) and refuse_hopeless
         note = PlanNote(label, outlook, promise, outer, left) if outer and branch else None

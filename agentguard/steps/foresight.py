@@ -2,8 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Iterable, Mapping, MappingView, Sequence, Set
+from collections.abc import Callable, Mapping, MappingView, Sequence, Set
 from itertools import islice
+from math import ceil, inf
 from typing import Any
 
 from agentguard._errors import CheckpointError
@@ -20,11 +21,21 @@ from agentguard.steps.identity import Identifier
 from agentguard.steps.options import Spec, margin_before
 from agentguard.telemetry.events import SlaRisk, emit
 
+ROOMY = 2.0
+"""With this many times its predicted length left, work is at no risk worth working out."""
+RENEWALS = 20
+
+OnProgress = Callable[[int, int | None], object]
+
+
+def path_in(outer: Budget | None, name: str) -> str:
+    return "/".join(filter(None, (outer.path if outer else "", name)))
+
 
 def time_for(reserve: float | None) -> float:
     """The seconds that work has if it stops ahead of the deadline."""
     left = remaining()
-    return left if left == float("inf") else max(0.0, left - margin_before(left, reserve))
+    return left if left == inf else max(0.0, left - margin_before(left, reserve))
 
 
 def warn_of(path: str, promise: Promise | None) -> bool:
@@ -63,13 +74,14 @@ def backlog_of(pool: Slots | None, priority: int) -> float:
 class ScanOutlook:
     """The promises of one scan of a step over ``total`` items."""
 
-    def __init__(self, step: Any, items: object, total: int, concurrency: int) -> None:
+    def __init__(self, step: Any, items: object, total: int, concurrency: int, reserve: float | None) -> None:
         spec = spec_of(step)
         assert spec is not None
         self._step, self._spec, self._total, self._outer = step, spec, total, current_budget()
+        self._reserve = margin_before(remaining(), reserve)
         self._slots = min(concurrency, getattr(spec.pool, "slots", concurrency))
         # Reading any other source could use it up, or set off the work of producing its items.
-        self._items: Iterable[Any] | None = items if isinstance(items, Sequence | Set | Mapping | MappingView) else None  # type: ignore[assignment]
+        self._items: Any = items if isinstance(items, Sequence | Set | Mapping | MappingView) else None
         self.saved = self._saved_places()
         """The places of the items that an earlier session of the run has finished."""
 
@@ -91,21 +103,52 @@ class ScanOutlook:
                 saved.add(place)
         return saved
 
-    def promise(self, left: float, ended: int = 0) -> Promise | None:
-        """For the items from place ``ended`` on. None while the step has no history."""
+    def _left(self) -> float:
+        return inf if self._outer is None else max(0.0, self._outer.remaining - self._reserve)
+
+    def _to_do(self, ended: int) -> tuple[list[Duration], int] | None:
+        """How many items there are from place ``ended`` on, after the durations of an even selection of them."""
         spec = self._spec
         count = self._total - ended - sum(place >= ended for place in self.saved)
         if self._items is not None and (spec.size or spec.tenant or spec.features):
             to_do = (item for place, item in enumerate(self._items) if place >= ended and place not in self.saved)
-            chosen = islice(to_do, 0, None, max(1, -(-count // MOST_PLAYED)))
+            chosen = islice(to_do, 0, None, max(1, ceil(count / MOST_PLAYED)))
             works = [work_of(self._step, (item,), {}, self._outer) for item in chosen]
         else:
             works = [work_inside(self._outer, spec.name)]
-            works[0].priority = spec.priority
         sample = []
         for work in works:
             if (estimate := live.forecast(work)) is None:
                 return None
             sample.append(Duration.of(spec.name, estimate))
-        delay = 0.0 if ended else backlog_of(spec.pool, spec.priority)
+        return sample, count
+
+    def promise(self, ended: int = 0, *, only_if_tight: bool = False) -> Promise | None:
+        """None while the step has no history."""
+        if (to_do := self._to_do(ended)) is None:
+            return None
+        (sample, count), left = to_do, self._left()
+        delay = 0.0 if ended else backlog_of(self._spec.pool, self._spec.priority)
+        longest = max((duration.mean for duration in sample), default=0.0)
+        if only_if_tight and left > ROOMY * (delay + longest * (1 + count / self._slots)):
+            return None
         return promise_row(sample, count, self._slots, left, delay)
+
+    def announce(self, on_promise: Callable[[Promise], object] | None) -> bool:
+        """Before the start. Returns whether the scan is hopeless."""
+        promise = self.promise(only_if_tight=on_promise is None)
+        if promise is not None and on_promise is not None:
+            on_promise(promise)
+        return warn_of(path_in(self._outer, self._spec.name), promise)
+
+    def follow(self, on_promise: Callable[[Promise], object], on_progress: OnProgress | None) -> OnProgress:
+        """Return an ``on_progress`` that also renews the promise now and then."""
+        every = ceil(self._total / RENEWALS)
+
+        def progressed(ended: int, total: int | None) -> None:
+            if on_progress is not None:
+                on_progress(ended, total)
+            if ended % every == 0 and (promise := self.promise(ended)) is not None:
+                on_promise(promise)
+
+        return progressed

@@ -1,11 +1,12 @@
 """``scan()``: one step over many items, with whatever is done when time runs out."""
 
+import functools
 import inspect
 import time
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sized
 from dataclasses import dataclass
 from math import inf
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -21,6 +22,9 @@ from agentguard.steps.decorator import spec_of
 from agentguard.steps.lanes import Lane, Unstated, require_stated
 from agentguard.steps.options import margin_before
 from agentguard.telemetry.events import Degraded, emit
+
+if TYPE_CHECKING:
+    from agentguard.prediction.promises import Promise
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -47,11 +51,16 @@ async def scan(
     reserve: Seconds | None = None,
     pool: Slots | None = None,
     on_progress: Callable[[int, int | None], object] | None = None,
+    on_promise: "Callable[[Promise], object] | None" = None,
+    refuse_hopeless: bool = False,
 ) -> ScanResult[Item, Value]:
     """Run ``step(item)`` for each item, ``concurrency`` at a time, and stop ahead of the deadline.
 
     It stops by ``reserve``, or else a tenth of the time left and at most 2 s. Items are drawn lazily; what was not
     drawn from an unsized source is left unread. ``on_progress(ended, total)`` is called as each item ends.
+
+    Once the step has a history, ``on_promise(promise)`` is told when the scan will end, before it starts and as it
+    goes. With ``refuse_hopeless`` it starts nothing if it has under a 5% chance of finishing.
     """
     _options.function("step", step)
     _options.count("concurrency", concurrency)
@@ -61,9 +70,9 @@ async def scan(
     if isinstance(items, str | bytes) or not isinstance(items, Iterable | AsyncIterable):
         raise TypeError(f"items must be a collection or an iterator of items, not {type(items).__name__}")
     if pool is not None:
-        if not hasattr(step, "with_options"):
-            raise TypeError("pool needs a step: give the pool to the @step that this function calls")
-        step = step.with_options(pool=pool)
+        step = _variant(step, "pool needs a step: give the pool to the @step that this function calls", pool=pool)
+    if wants_promise := _options.flag("refuse_hopeless", refuse_hopeless) or on_promise is not None:
+        step = _predicted(step, items, on_promise)
 
     outer = current_budget()
     frame = outer and outer.frame
@@ -73,7 +82,18 @@ async def scan(
     scope = Budget()
     scope.optional = scope.quiet = True
     scope.reserve = margin_before(inf if outer is None else outer.remaining, margin)
-    scanner = _Scanner(step, items, scope, on_progress)
+    only = None
+    has_deadline = outer is not None and outer.deadline != inf
+    if spec is not None and (wants_promise or (spec.is_predicted and has_deadline)) and isinstance(items, Sized):
+        from agentguard.steps.foresight import ScanOutlook
+
+        outlook = ScanOutlook(step, items, len(items), concurrency, scope.reserve)
+        await outlook.prepare()
+        if outlook.announce(on_promise) and refuse_hopeless:
+            only = outlook.saved.copy()
+        elif on_promise is not None:
+            on_progress = outlook.follow(on_promise, on_progress)
+    scanner = _Scanner(step, items, scope, on_progress, only)
     with scope:
         await scanner.run(concurrency)
     if scanner.fatal is not None:
@@ -86,6 +106,31 @@ async def scan(
     return result
 
 
+def _predicted(step: Any, items: object, on_promise: object) -> Any:
+    """A variant of the step that keeps a history, which a promise is made from."""
+    if on_promise is not None:
+        _options.function("on_promise", on_promise)
+    if not isinstance(items, Sized):
+        raise TypeError(f"on_promise and refuse_hopeless need items with a length, not {type(items).__name__}")
+    if (spec := spec_of(step)) is not None and spec.is_predicted:
+        return step
+    step = _variant(step, "on_promise and refuse_hopeless need a step, or a partial of one")
+    spec = spec_of(step)
+    assert spec is not None
+    spec.is_predicted = True
+    return step
+
+
+def _variant(step: Any, complaint: str, **options: Any) -> Any:
+    if isinstance(step, functools.partial):
+        return functools.partial(_variant(step.func, complaint, **options), *step.args, **step.keywords)
+    # functools.wraps copies with_options to a decorator around a step, and the variant would be without the decorator.
+    make = getattr(step, "with_options", None)
+    if make is None or make is getattr(getattr(step, "__wrapped__", None), "with_options", None):
+        raise TypeError(complaint)
+    return make(**options)
+
+
 class _Scanner(Generic[Item, Value]):
     def __init__(
         self,
@@ -93,17 +138,20 @@ class _Scanner(Generic[Item, Value]):
         items: Iterable[Item] | AsyncIterable[Item],
         scope: Budget,
         on_progress: Callable[[int, int | None], object] | None,
+        only: set[int] | None,
     ) -> None:
         self.fatal: Exception | None = None
         """An error of the scan as a whole, not of one item."""
         self._step = step
         self._scope = scope
         self._on_progress = on_progress
+        self._only = only
+        """If the scan was refused: the places of the saved items that are still to replay."""
         self._total = len(items) if isinstance(items, Sized) else None
         self._source: Any = iter(items) if isinstance(items, Iterable) else aiter(items)
         self._drawing = None if isinstance(items, Iterable) else anyio.Lock(fast_acquire=True)
         self._exhausted = False
-        self._stopping = False
+        self._stopping = only is not None and not only
         self._ended = 0
         self._slots: list[Any] = []
         """For each item drawn: its (item, value), or a ``_NotDone``."""
@@ -130,6 +178,8 @@ class _Scanner(Generic[Item, Value]):
                         self._exhausted = True
                         return
                     slots.append(_NotDone(item))
+                    if self._only is not None and not self._replays(self._only):
+                        continue
                     if not started_another and self._lanes_left:
                         # One by one, so that a high concurrency costs nothing on few items.
                         started_another, self._lanes_left = True, self._lanes_left - 1
@@ -142,6 +192,13 @@ class _Scanner(Generic[Item, Value]):
             if not (isinstance(error, BudgetExceeded) and scope.expired):
                 self.fatal = self.fatal or error
                 self._abort()
+
+    def _replays(self, only: set[int]) -> bool:
+        place = len(self._slots) - 1
+        saved = place in only
+        only.discard(place)
+        self._stopping |= not only
+        return saved
 
     async def _draw(self, lock: anyio.Lock) -> Any:
         async with lock:

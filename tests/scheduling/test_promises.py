@@ -1,0 +1,202 @@
+import asyncio
+import functools
+import math
+import random
+
+import anyio
+import pytest
+
+import agentguard as ag
+from agentguard.prediction.promises import Duration, promise_alone, promise_graph, promise_row
+from agentguard.scheduling import Pool, current_promise, promise, promise_scan
+from tests.scheduling.helpers import nap, plan_of
+from tests.support import kinds, run_script, virtual
+
+TEN = Duration.about("ten", 10, 0.5)
+
+
+async def trained(seconds=10, **options):
+    """A step with a history of about ``seconds``."""
+    step = ag.step(nap, timeout=ag.learned(1000, min=1000), idempotent=True, **options)
+    rng = random.Random(0)
+    for _ in range(60):
+        await step(seconds * rng.uniform(0.8, 1.2))
+    return step
+
+
+def risks(events):
+    return [event for event in events if event.kind == "sla_risk"]
+
+
+def test_one_part_is_its_own_distribution():
+    alone, played = promise_alone(TEN, 10), promise_graph([TEN], [[]], 1, 10)
+    assert (alone.expected, alone.p95, alone.chance) == pytest.approx((10, 22.8, 0.5), rel=0.01)
+    assert (played.expected, played.p95, played.chance) == pytest.approx((10, 22.8, 0.5), rel=0.12)
+    assert str(alone) == "expected in 10 s, very likely within 22.8 s; 50% chance within 10 s"
+
+
+@pytest.mark.parametrize("count", [50, 5000])
+def test_a_sum_lies_between_independent_parts_and_added_percentiles(count):
+    mean = 10 * math.exp(0.5**2 / 2)
+    independent = count * mean + 1.645 * math.sqrt(count) * mean * 0.533
+    assert 1.1 * independent < promise_row([TEN], count, 1, math.inf).p95 < 0.85 * count * 22.8
+
+
+def test_parts_side_by_side_end_with_the_slowest():
+    assert promise_row([TEN], 20, 20, math.inf).expected > 1.8 * 10
+
+
+def test_a_slow_start_makes_the_rest_look_slower():
+    usual, slow = (promise_graph([TEN], [[]], 1, math.inf, seen=[score] * 10).expected for score in (0, 2))
+    assert slow > 1.5 * usual
+
+
+def test_what_is_left_of_a_run_is_that_of_the_runs_that_got_so_far():
+    assert TEN.after(10).quantile(0.5) == pytest.approx(TEN.quantile(0.75) - 10, rel=0.01)
+    assert TEN.after(1000).quantile(0.5) > 100
+
+
+@virtual
+async def test_there_is_no_promise_without_evidence():
+    step = ag.step(nap)
+    assert await promise(step, 1) is await promise_scan(step, [1]) is current_promise() is None
+    assert await plan_of({"a": 1, "b": (1, {"expected": None})}).promise() is None
+    with pytest.raises(TypeError, match="needs a step"):
+        await promise(nap, 1)
+
+
+@virtual
+async def test_a_call_is_promised_by_its_arguments_and_its_queue():
+    pool = Pool(1)
+    step = ag.step(nap, size=lambda seconds: seconds, pool=pool)
+    for seconds in (1, 100) * 40:
+        await step(seconds)
+    with ag.budget(30):
+        short, long = await promise(step, 1), await promise(functools.partial(step, 100))
+    assert short.chance > 0.9 > 0.1 > long.chance and short.remaining == 30
+    queue = asyncio.gather(*(step(100) for _ in range(5)))
+    await anyio.sleep(1)
+    assert 300 < (await promise(step, 1)).expected < 600
+    await queue
+
+
+@pytest.mark.parametrize("timeout", [ag.learned(1000, min=1000), None])
+@virtual
+async def test_a_running_step_knows_what_is_left(timeout):
+    await trained()
+
+    @ag.step(name="nap", timeout=timeout, pool=Pool(1))
+    async def look():
+        await anyio.sleep(6)
+        return current_promise()
+
+    assert 3 < (await look()).expected < 5
+
+
+@virtual
+async def test_reported_progress_gives_a_promise_to_an_onlooker():
+    with ag.budget(50, name="copy") as scope:
+        for done in range(1, 11):
+            await anyio.sleep(1)
+            ag.heartbeat(done, 100)
+        seen = current_promise(scope)
+    assert seen.p5 < seen.expected == pytest.approx(90) and seen.chance < 0.2
+
+
+@virtual
+async def test_a_scan_warns_once_and_before_it_starts(events):
+    step = await trained()
+    began = anyio.current_time()
+    with ag.subscribe(lambda event: event.kind != "sla_risk" or times.append(anyio.current_time() - began)):
+        times = []
+        with ag.budget(55, name="audit"):
+            result = await ag.scan(step, [10] * 80)
+    (risk,) = risks(events)
+    assert (risk.path, risk.remaining, times, len(result.done)) == ("audit/nap", 53, [0], 40)
+    assert 95 < risk.expected < 115
+    with ag.budget(150):
+        assert (await ag.scan(step, [10] * 80)).complete
+    assert len(risks(events)) == 1
+
+
+@virtual
+async def test_a_scan_renews_its_promise_as_it_goes():
+    step, promises, progress = ag.step(nap), [], []
+    for _ in range(2):
+        promises.clear()
+        await ag.scan(step, [10] * 80, on_promise=promises.append, on_progress=lambda *counts: progress.append(counts))
+    assert (len(promises), len(progress)) == (21, 160)
+    assert [promises[place].expected for place in (0, 10, 20)] == pytest.approx([100, 50, 0], rel=0.15)
+
+
+@virtual
+async def test_a_hopeless_scan_is_refused_on_request_and_keeps_what_was_done(events):
+    items = [10 + index / 1000 for index in range(40)]
+    async with ag.resumable("history"):
+        step = await trained()
+
+    async def session(seconds, **options):
+        async with ag.resumable("r"):
+            with ag.budget(seconds):
+                return await ag.scan(step, items, concurrency=1, **options)
+
+    assert (await session(100, refuse_hopeless=True)).pending == items
+    assert len((await session(305)).done) == 30
+    began = anyio.current_time()
+    result = await session(20, refuse_hopeless=True)
+    assert (len(result.done), result.pending, anyio.current_time()) == (30, items[30:], began)
+    events.clear()
+    assert (await session(150, refuse_hopeless=True)).complete
+    assert not risks(events)
+
+
+@virtual
+async def test_a_promise_that_cannot_be_made_is_refused():
+    with pytest.raises(TypeError, match="length"):
+        await ag.scan(ag.step(nap), iter([1]), refuse_hopeless=True)
+    with pytest.raises(TypeError, match="need a step"):
+        await ag.scan(nap, [1], on_promise=print)
+
+
+def test_a_scan_without_predictions_loads_none():
+    script = """
+        import asyncio, sys
+        import agentguard as ag
+
+        async def main():
+            with ag.budget(60):
+                await ag.scan(ag.step(asyncio.sleep), [0])
+
+        asyncio.run(main())
+        print([name for name in sys.modules if name.endswith(("numpy", "promises", "foresight"))])
+    """
+    assert run_script(script) == (0, "[]\n")
+
+
+@virtual
+async def test_a_plan_is_promised_before_and_during_its_run():
+    plan = plan_of({"a": 10, "b": (10, {"after": "a"}), "c": (10, {"after": "b"})})
+    before = await plan.promise(slots=1)
+    assert before.p5 < 30 < before.p95 < 3 * 17.8 and before.chance == 1
+    running = asyncio.create_task(plan.run(slots=1))
+    await anyio.sleep(22)
+    assert (await plan.promise()).expected == pytest.approx(8, rel=0.1)
+    await running
+
+
+@virtual
+async def test_optional_nodes_put_no_deadline_at_risk(events):
+    with ag.budget(52):
+        plan = plan_of({"needed": 10, "extra": (500, {"optional": True})})
+        seen = await plan.promise()
+        await plan.run()
+    assert (seen.chance, seen.p95, risks(events)) == (1, 50, [])
+
+
+@pytest.mark.parametrize(("refuse", "started"), [(False, ["a", "b"]), (True, [])])
+@virtual
+async def test_a_plan_warns_and_is_refused_only_on_request(events, refuse, started):
+    log = []
+    with ag.budget(20):
+        result = await plan_of({"a": 10, "b": (100, {"after": "a"})}, log).run(refuse_hopeless=refuse)
+    assert (kinds(events), log, "b" in result.pending) == (["sla_risk", "degraded"], started, True)
