@@ -174,3 +174,39 @@ def test_an_update_names_the_missing_extra_and_profiles_go_on(store):
         print(update.outcome, update.state.tier("render"), live.retraining.can_train(), update)
     """)
     assert done.stdout.startswith("missing_extra profile False") and ".[train]" in done.stdout
+
+
+@pytest.mark.parametrize("module", ["numpy", "onnxruntime", "psutil"])
+def test_a_child_forked_while_the_background_imports_can_import_too(model_file, module):
+    code = """
+        import importlib, os, signal, sys, threading, time
+        from agentguard.budgets.protocols import Work
+        from agentguard.prediction import live
+
+        threading.Thread(target=lambda: (live.load(), live.forecast(Work("render"))), daemon=True).start()
+        while sys.argv[1] not in sys.modules:
+            time.sleep(0.001)
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(0 if importlib.import_module(sys.argv[1]).__version__ else 1)
+        print(os.wait()[1])
+    """
+    assert python(code, module, AGENTGUARD_MODEL=str(model_file)).stdout.split() == ["0"]
+
+
+@pytest.mark.parametrize("delay", ["0.01", "0.02", "0.05"])
+def test_exit_while_a_model_is_being_opened_is_clean(model_file, delay):
+    code = """
+        import os, sys, threading, time
+        from agentguard.prediction import live
+
+        def reload():
+            while True:
+                os.utime(os.environ["AGENTGUARD_MODEL"])
+                live.refresh()
+
+        live.refresh()
+        threading.Thread(target=reload, daemon=True).start()
+        time.sleep(float(sys.argv[1]))
+    """
+    assert python(code, delay, AGENTGUARD_MODEL=str(model_file)).stderr == ""

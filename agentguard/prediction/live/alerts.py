@@ -9,7 +9,7 @@ from math import sqrt
 
 from agentguard._settings import settings
 from agentguard.prediction.history.rows import FALSE_KILL, FINISHED, HistoryRow
-from agentguard.prediction.live.background import Chore, complain
+from agentguard.prediction.live.background import Chore, complain, undisturbed
 from agentguard.prediction.live.learner import MOST_TASKS
 from agentguard.stores import Store
 from agentguard.telemetry.events import Alert, Drift, emit
@@ -119,7 +119,8 @@ class Alerts:
 
     def review(self) -> None:
         """Look for drift in the tasks that this process runs. Reads all the store's history."""
-        from agentguard.prediction.history import Table, measure_drift
+        with undisturbed(by_exit=False):
+            from agentguard.prediction.history import Table, measure_drift
 
         now, tasks = self.latest, self._tasks.copy()
         if not tasks or not len(table := Table.load(self._store)):

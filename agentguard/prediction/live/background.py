@@ -1,13 +1,19 @@
 """Threads and log lines for work that must never get in the way."""
 
+import atexit
 import logging
 import os
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 
 log = logging.getLogger("agentguard")
 
 _MOST_COMPLAINTS = 1000
+_PATIENCE = 5.0
+_POLL = 0.002
 _complaints: set[str] = set()
 
 
@@ -49,6 +55,57 @@ class Chore:
     def _end(self) -> None:
         self.running = False
         self._token.release()
+
+
+_sections: dict[object, tuple[int, float, bool]] = {}
+"""For each one under way: its thread, when waiting for it ends, and whether exit waits too."""
+_pausers: set[int] = set()
+
+
+@contextmanager
+def undisturbed(*, by_exit: bool = True) -> Iterator[None]:
+    """Wrap a short stretch that a fork, or the end of the interpreter, must not meet halfway. Do not nest.
+
+    A child inherits the lock of a half-done import and hangs on it. A daemon thread that comes back from
+    onnxruntime while the interpreter is ending aborts the process.
+    """
+    _watch_process()
+    me, section, give_up = threading.get_ident(), object(), time.monotonic() + _PATIENCE
+    try:
+        while True:
+            _sections[section] = me, time.monotonic() + _PATIENCE, by_exit
+            if not _pausers - {me} or time.monotonic() > give_up:
+                break
+            del _sections[section]
+            time.sleep(_POLL)
+        yield
+    finally:
+        _sections.pop(section, None)
+
+
+def _pause(*, exiting: bool = False) -> None:
+    _pausers.add(me := threading.get_ident())
+    while any(
+        thread != me and time.monotonic() < until and (by_exit or not exiting)
+        for thread, until, by_exit in _sections.copy().values()
+    ):
+        time.sleep(_POLL)
+
+
+def _forget_others() -> None:
+    _pausers.clear()
+    _sections.clear()
+
+
+@cache
+def _watch_process() -> None:
+    atexit.register(_pause, exiting=True)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=_pause,
+            after_in_parent=lambda: _pausers.discard(threading.get_ident()),
+            after_in_child=_forget_others,
+        )
 
 
 def after_fork(function: Callable[[], object]) -> None:

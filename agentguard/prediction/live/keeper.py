@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from agentguard._errors import AgentGuardError, CorruptData, ModelError
@@ -11,7 +12,7 @@ from agentguard.prediction.history.log import History
 from agentguard.prediction.history.rows import HistoryRow
 from agentguard.prediction.live import models
 from agentguard.prediction.live.alerts import Alerts
-from agentguard.prediction.live.background import Chore, complain, log
+from agentguard.prediction.live.background import Chore, complain, log, undisturbed
 from agentguard.prediction.live.learner import Learner, teach
 from agentguard.prediction.live.retraining import RECENT_ROWS, Retrainer
 
@@ -82,7 +83,9 @@ class Keeper:
         self.learner.begin_reading()
         self._file_version = self._stat_file()
         self._follower = None
-        rows, follower = self.history.follow(recent=RECENT_ROWS)
+        # A large history imports numpy. A store that keeps hanging must not keep holding up forks.
+        with nullcontext() if self.learner.ready else undisturbed(by_exit=False):
+            rows, follower = self.history.follow(recent=RECENT_ROWS)
         predictor = self._new_predictor()
         if self.model_file is None:
             # The model first, so that the runs since its training calibrate it.
@@ -94,11 +97,13 @@ class Keeper:
         self.alerts.begin(rows, complete=len(rows) < RECENT_ROWS)
 
     def _new_predictor(self) -> "Predictor":
-        from agentguard.prediction.predictor import Predictor
+        with undisturbed(by_exit=False):
+            from agentguard.prediction.predictor import Predictor
 
         if self.model_file is not None:
             try:
-                return Predictor.load(self.model_file)
+                with undisturbed():
+                    return Predictor.load(self.model_file)
             except (AgentGuardError, OSError) as error:
                 complain(f"the model {os.fspath(self.model_file)} cannot be served; profiles serve instead", error)
         return Predictor()
@@ -132,7 +137,8 @@ class Keeper:
         """Swap in a model unless it is worse. Steps go on meanwhile."""
         with self.learner.lock:
             snapshot = predictor.snapshot()
-        candidate = snapshot.examine(model)
+        with undisturbed():
+            candidate = snapshot.examine(model)
         with self.learner.lock:
             return predictor.adopt(candidate)
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Hashable
 
 from agentguard._settings import settings
-from agentguard.prediction.live.background import Chore, after_fork, complain
+from agentguard.prediction.live.background import Chore, after_fork, complain, undisturbed
 
 WEIGHTS = {"cpu": 0.4, "memory": 0.3, "gpu": 0.2, "queue": 0.1}
 CALM = 0.5
@@ -60,7 +60,8 @@ class _Sampler:
 
 
 def _open_machine() -> Reader:
-    from agentguard.prediction.live.machine import Machine
+    with undisturbed(by_exit=False):
+        from agentguard.prediction.live.machine import Machine
 
     machine = Machine()
     time.sleep(0.2)  # CPU use is measured between two readings.

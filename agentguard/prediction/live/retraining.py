@@ -9,7 +9,7 @@ from agentguard._settings import settings
 from agentguard.prediction.history.log import History
 from agentguard.prediction.history.rows import HistoryRow
 from agentguard.prediction.live import models
-from agentguard.prediction.live.background import Chore
+from agentguard.prediction.live.background import Chore, undisturbed
 from agentguard.prediction.live.learner import Learner
 
 RECENT_ROWS = 20_000
@@ -67,7 +67,8 @@ class Retrainer:
         return new_rows >= _GROWTH * turn.rows or age > _DAY or drifted_at > turn.began
 
     def _train(self) -> None:
-        from agentguard.prediction.live.trainer import train_apart
+        with undisturbed(by_exit=False):
+            from agentguard.prediction.live.trainer import train_apart
 
         store, learner = self._history.store, self._learner
         self._not_before = time.monotonic() + SHORTEST_GAP
