@@ -15,13 +15,14 @@ __all__ = ["run"]
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
+_TICK = 0.25
+
 
 def run(main: Callable[[*Args], Awaitable[T]], *args: *Args, patience: Seconds = 5) -> T:
     """Run ``main(*args)`` on an asyncio loop whose clock starts at 0 and jumps ahead whenever every task is waiting.
 
-    Threads, processes and guarded requests are real. While one is under way the clock goes no faster than real
-    time, and stands still if it finishes first. After ``patience`` real seconds it counts as hung, and the clock
-    jumps again. Saving a step takes no virtual time.
+    Threads, processes and guarded requests are real, and take their real time, counted in whole quarters of a
+    second. After ``patience`` real seconds one counts as hung, and the clock jumps again. Saving a step takes no time.
     """
     if not callable(main):
         raise TypeError("main must be an async function: pass main, not main()")
@@ -38,6 +39,7 @@ class _JumpingSelector(selectors.DefaultSelector):
     def __init__(self) -> None:
         super().__init__()
         self.now = 0.0
+        self._waited = 0.0
         self.holds: dict[object, float] = {}
         """Real work under way, and the real time at which we stop waiting for it."""
         self.freezes: dict[object, float] = {}
@@ -47,9 +49,14 @@ class _JumpingSelector(selectors.DefaultSelector):
         if timeout is None or timeout <= 0:
             return super().select(timeout)
         held, frozen = (max(work.values(), default=0.0) - time.monotonic() for work in (self.holds, self.freezes))
-        ready = super().select(max(0.0, frozen, min(timeout, held)))
+        started = time.monotonic()
+        ready = super().select(max(0.0, frozen, min(timeout - self._waited, held)))
         if not ready:
-            self.now += timeout
+            self.now, self._waited = self.now + timeout, 0.0
+        elif held > 0 >= frozen:
+            # Work that keeps waking us, such as a trickling response, must still use up its budget.
+            ticks, self._waited = divmod(self._waited + time.monotonic() - started, _TICK)
+            self.now += min(timeout, ticks * _TICK)
         return ready
 
 

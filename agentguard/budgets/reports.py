@@ -77,14 +77,15 @@ def attributes(budget: "Budget") -> Attributes:
     assert budget.ended is not None
     facts: Attributes = {}
     if budget.deadline != inf:
-        facts[names.LIMIT] = budget.seconds if _cut_by_own_seconds(budget) else budget.limit
-        facts[names.REMAINING] = max(0.0, budget.deadline - budget.ended)
+        facts[names.LIMIT] = budget.seconds if _cut_by_own_seconds(budget) else round(budget.limit, 4)
+        facts[names.REMAINING] = round(max(0.0, budget.deadline - budget.ended), 4)
     if (allowance := budget.allowance) is not None:
-        facts.update({names.P50: allowance.p50, names.P95: allowance.p95, names.SOURCE: allowance.source})
+        facts.update({names.P50: round(allowance.p50, 4), names.P95: round(allowance.p95, 4)})
+        facts[names.SOURCE] = allowance.source
     if (blamed := budget if budget.outcome == "timeout" else budget.cut_by) is not None:
         facts.update({names.CUT_BY: blamed.path, names.REASON: blamed.reason or "deadline"})
     if budget.overran:
-        facts[names.OVERRUN] = budget.ended - budget.deadline
+        facts[names.OVERRUN] = round(budget.ended - budget.deadline, 4)
     return facts
 
 

@@ -1,12 +1,15 @@
 """The one primitive: a scope with a deadline that everything inside it inherits."""
 
+import asyncio
 import inspect
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar, Token
 from math import inf
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
+
+import anyio
 
 from agentguard._errors import BudgetExceeded, Reason
 from agentguard.budgets import reports, timings, watchdog
@@ -16,9 +19,6 @@ from agentguard.budgets.progress import Progress
 from agentguard.budgets.protocols import AdaptiveLimit, Allowance, Eta, Work
 from agentguard.telemetry import spans
 from agentguard.telemetry.events import Slow, emit
-
-if TYPE_CHECKING:
-    import anyio
 
 current: ContextVar["Budget | None"] = ContextVar("agentguard.budget")
 # The budget that started this process, if any: the parent of those that have no other.
@@ -411,6 +411,8 @@ class Budget:
                     left = None
             except BaseExceptionGroup as rest:
                 left = rest
+            if blamed is not None and scope.cancel_called and _nobody_asked_for(left):
+                left = None
         if left is None or (blamed is not None and all(self._inherits(leaf) for leaf in leaves(left))):
             return self._end_expired(blamed or self.binding(), exc)
 
@@ -476,6 +478,13 @@ class Budget:
             self.clock.live.pop(self, None)
         if self._scope is not None and find_clock() is self.clock:
             self._scope.deadline = inf
+
+
+def _nobody_asked_for(error: BaseException | None) -> bool:
+    """An ``asyncio.timeout`` that fires together with our scope leaves a cancellation that neither of them catches."""
+    if not isinstance(error, asyncio.CancelledError) or (task := asyncio.current_task()) is None:
+        return False
+    return task.cancelling() == 0 and anyio.current_effective_deadline() != -inf
 
 
 def work_inside(outer: Budget | None, task: str) -> Work:

@@ -9,7 +9,6 @@ from agentguard.budgets.clock import loop_clock
 from agentguard.budgets.frames import NOTHING
 from agentguard.steps.attempt import Attempt
 from agentguard.steps.observe import attempt_ended
-from agentguard.telemetry import conventions as names
 
 
 async def hedged(first: Attempt, run: Callable[[Attempt], Awaitable[Any]]) -> Any:
@@ -37,8 +36,6 @@ async def hedged(first: Attempt, run: Callable[[Attempt], Awaitable[Any]]) -> An
             await anyio.sleep(delay)
         if not waiting.cancel_called and first.time_left > 0 and spec.allowance.has_room(loop_clock().now):
             spec.allowance.spend()
-            if first.span is not None:
-                first.span.event("hedge", {names.WAIT: delay})
             await race(second)
 
     try:

@@ -16,7 +16,6 @@ from agentguard.isolation.threads import stray_threads
 from agentguard.steps.attempt import Attempt
 from agentguard.steps.observe import attempt_ended
 from agentguard.steps.transient import retry_after
-from agentguard.telemetry import conventions as names
 from agentguard.telemetry import spans
 from agentguard.telemetry.events import Retry, Stray, emit
 
@@ -91,9 +90,6 @@ class Retries:
         attempt, error = self.attempt, self._error
         attempt_ended(attempt, "retry", error)
         emit(Retry(attempt.path, attempt.number, seconds, error))
-        if attempt.span is not None:
-            facts = {names.ATTEMPTS: attempt.number, names.WAIT: seconds, names.ERROR_TYPE: type(error).__name__}
-            attempt.span.event("retry", facts)
         await anyio.sleep(seconds)
         if attempt.span is not None:
             spans.add_past("wait", seconds, "ok", {})

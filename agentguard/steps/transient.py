@@ -1,7 +1,6 @@
 """Which errors may pass by themselves. Clients are recognised by shape and name, so that none is imported."""
 
 import socket
-import time
 from typing import Any
 
 from agentguard._errors import BudgetExceeded
@@ -54,19 +53,9 @@ def _status(error: BaseException) -> int | None:
 
 def retry_after(error: BaseException) -> float:
     """The seconds that the server asked us to wait; 0 if it did not say, or said it badly."""
+    from agentguard.http import headers
+
     for carrier in (*_carriers(error), getattr(error.__cause__, "response", None)):
-        headers = getattr(carrier, "headers", None)
-        value = hasattr(headers, "get") and (headers.get("Retry-After") or headers.get("retry-after"))  # type: ignore[union-attr]
-        if value:
-            return max(0.0, _seconds_until(str(value)))
+        if hasattr(found := getattr(carrier, "headers", None), "items"):
+            return headers.retry_after({str(name).lower(): str(value) for name, value in found.items()}) or 0.0  # type: ignore[union-attr]
     return 0.0
-
-
-def _seconds_until(value: str) -> float:
-    from email.utils import mktime_tz, parsedate_tz
-
-    try:
-        date = parsedate_tz(value)
-        return float(value) if date is None else mktime_tz(date) - time.time()
-    except (ValueError, OverflowError):
-        return 0.0

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from agentguard import _options
 from agentguard._errors import Reason
-from agentguard.telemetry import metrics
+from agentguard.telemetry import metrics, spans
 
 log = logging.getLogger("agentguard")
 
@@ -201,6 +201,7 @@ def subscribe(callback: Callable[[Event], object]) -> Subscription:
 
 def emit(event: Event) -> None:
     log.log(event.level, "%s", event)
+    spans.annotate(event.kind, event)
     metrics.count(event.kind, event.path)
     for subscription in list(_subscriptions):
         try:

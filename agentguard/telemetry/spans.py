@@ -57,9 +57,6 @@ class Span:
         self._span = _tracer.start_span(name, context, attributes=attributes, links=links)
         self._token = _context.attach(_trace.set_span_in_context(self._span, context))
 
-    def event(self, name: str, attributes: Attributes) -> None:
-        self._span.add_event(name, attributes)
-
     def end(self, outcome: str, error_type: str | None, attributes: Attributes) -> None:
         _context.detach(self._token)
         _finish(self._span, outcome, error_type, attributes)
@@ -84,6 +81,12 @@ def add_past(
     end = time.time_ns() - int(ago * 1e9)
     span = _tracer.start_span(name, start_time=end - int(seconds * 1e9))
     _finish(span, outcome, error_type, attributes, end)
+
+
+def annotate(name: str, happening: object) -> None:
+    """Note something on the current span, if there is one."""
+    if recording() and (span := _trace.get_current_span()).is_recording():
+        span.add_event(name, {names.MESSAGE: str(happening)})
 
 
 def tool_attributes(name: str) -> Attributes:

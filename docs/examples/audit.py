@@ -146,18 +146,17 @@ async def audit(root: Path, seconds: float) -> tuple[Report, ag.Budget]:
     # The same folder under the same rules is the same run.
     run_id = "audit-" + hashlib.sha256(os.fsencode(root) + Path(__file__).read_bytes()).hexdigest()[:12]
 
-    with ag.budget(seconds, name="audit", optional=True) as whole:
+    async with ag.resumable(run_id), ag.budget(seconds, name="audit", optional=True) as whole:
         with ag.budget(name="plan"):
             for report.pending, source in enumerate(plan(root), 1):
                 sources.append(source)
                 if report.pending % 5000 == 0:
                     ag.check()
         with ag.budget(name="scan", reserve=min(seconds / 10, 2), optional=True):
-            async with ag.resumable(run_id):
-                await scan(sources, done)
+            await scan(sources, done)
+        report.done, report.pending = len(done), len(sources) - len(done)
+        report.findings = sorted(finding for found in done.values() for finding in found)
         with ag.budget(name="report"):
-            report.done, report.pending = len(done), len(sources) - len(done)
-            report.findings = sorted(finding for found in done.values() for finding in found)
             report.tier = (await asyncio.to_thread(live.state)).tier("audit_file")
     return report, whole
 

@@ -395,3 +395,14 @@ def test_a_tool_that_ignores_cancellation_is_reported(events):
         asyncio.run(stubborn())
     first = next(event for event in events if event.kind == "overrun")
     assert (first.path, first.still_running) == ("stubborn", True)
+
+
+def test_an_asyncio_timeout_that_fires_at_the_same_moment_leaks_no_cancellation():
+    async def main():
+        with ag.budget(0.11):
+            async with asyncio.timeout(0.1):
+                asyncio.get_running_loop().call_soon(time.sleep, 0.2)
+                await asyncio.sleep(60)
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(main())

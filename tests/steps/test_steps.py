@@ -250,8 +250,9 @@ async def test_a_retry_beside_its_own_stray_is_reported_and_the_stray_is_cleaned
 
 @virtual
 async def test_the_virtual_clock_waits_for_real_threads():
-    assert await ag.step(time.sleep, timeout=3600)(0.05) is None
-    assert anyio.current_time() == 0
+    for _ in range(6):
+        await ag.step(time.sleep, timeout=3600)(0.05)
+    assert 0.25 <= anyio.current_time() < 60
 
 
 def test_the_virtual_clock_gives_up_on_a_hung_thread():

@@ -1,0 +1,124 @@
+"""Kill a run at random moments, and count what was lost or done twice: python -m benchmarks.crashes [--kills N]
+
+The run appends a line to a file when a step's body starts, and another once the step has returned to its caller.
+"""
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import multiprocessing
+import os
+import random
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import agentguard as ag
+from agentguard import runs
+
+ORDERS = 40
+
+
+def _victim(store, run_id, log_path, ready):
+    log = os.open(log_path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    async def tracked(step, order):
+        value = await step(order)
+        os.write(log, f"returned {step.__name__} {order} {value}\n".encode())
+
+    async def body(name, order):
+        token = uuid.uuid4().hex
+        os.write(log, f"started {name} {order} {token}\n".encode())
+        await asyncio.sleep(random.random() / 1000)
+        return token
+
+    @ag.step(idempotent=True)
+    async def quote(order):
+        return await body("quote", order)
+
+    @ag.step(idempotent=False)
+    async def pay(order):
+        return await body("pay", order)
+
+    @ag.step(idempotent=True)
+    async def handle(order):
+        await tracked(quote, order)
+        with contextlib.suppress(ag.OutcomeUnknown):
+            await tracked(pay, order)
+
+    async def main():
+        ready.send(None)
+        async with ag.resumable(run_id, store=store):
+            result = await ag.scan(handle, range(ORDERS), concurrency=4)
+        assert result.complete, result.failed
+
+    asyncio.run(main())
+
+
+def _faults(lines):
+    faults = collections.Counter()
+    started, returned = collections.Counter(), {}
+    for what, name, order, token in map(str.split, lines):
+        call = name, order
+        if what == "started":
+            faults["finished steps run again"] += call in returned
+            faults["effects made twice"] += name == "pay" and started[call] > 0
+            started[call] += 1
+        else:
+            faults["results lost or changed"] += returned.setdefault(call, token) != token
+    faults["results lost or changed"] += sum(("quote", str(order)) not in returned for order in range(ORDERS))
+    return faults
+
+
+def crash(store, kills, folder, seed=1):
+    """Returns the faults, the number of runs, and how many calls were left with an unknown outcome."""
+    rng = random.Random(seed)
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload([__name__, "agentguard.steps.scan", "agentguard.checkpoints.resumable", "psutil"])
+    faults, run_count, unknown, longest = collections.Counter(), 0, 0, None
+    while kills > 0:
+        run_id = uuid.uuid4().hex
+        log = Path(folder, run_id)
+        while True:
+            waiting, ready = processes.Pipe(duplex=False)
+            victim = processes.Process(target=_victim, args=(store, run_id, log, ready))
+            victim.start()
+            ready.close()
+            waiting.recv()
+            started = time.monotonic()
+            # The first run is left alone, to learn how long a whole one takes.
+            victim.join(rng.uniform(0, longest) if longest and kills > 0 else None)
+            victim.kill()
+            victim.join()
+            if victim.exitcode == 0:
+                longest = longest or time.monotonic() - started
+                break
+            assert victim.exitcode == -9, "the run failed by itself"
+            kills -= 1
+        faults.update(_faults(log.read_text().splitlines()))
+        run_count += 1
+        unknown += len(runs.inspect_run(run_id, store=store).unsettled)
+    return faults, run_count, unknown
+
+
+def main():
+    from tests.stores.servers import running_redis
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=1000, help="on SQLite; Redis gets a fifth as many")
+    kills = parser.parse_args().kills
+    failed = False
+    with tempfile.TemporaryDirectory() as folder, running_redis() as port:
+        for store, count in ((f"sqlite:///{folder}/crash.db", kills), (f"redis://127.0.0.1:{port}", kills // 5)):
+            faults, run_count, unknown = crash(store, count, folder)
+            print(
+                f"{store.split(':')[0]}: {count} kills in {run_count} runs, {unknown} unknown outcomes, {dict(faults)}"
+            )
+            failed |= faults.total() > 0
+    raise SystemExit(failed)
+
+
+if __name__ == "__main__":
+    main()
