@@ -126,7 +126,8 @@ def _line(name, worlds):
         sum(getattr(w, key) for w in worlds) for key in ("full", "partial", "lost", "wasted")
     )
     p99 = statistics.quantiles([latency for world in worlds for latency in world.latencies], n=100)[98]
-    return f"| {name} | {full / tasks:.2%} | {partial / tasks:.2%} | {lost / tasks:.2f} s | {wasted / tasks:.3f} | {p99:.0f} s |"
+    shares = f"{full / tasks:.2%} | {partial / tasks:.2%}"
+    return f"| {name} | {shares} | {lost / tasks:.2f} s | {wasted / tasks:.3f} | {p99:.0f} s |"
 
 
 def main():
@@ -141,9 +142,7 @@ def main():
     seeds = range(options.seeds)
     for deadline in options.deadline or (60, 180):
         possible = statistics.mean(sum(row.duration for _, row in task) < deadline for task in tasks)
-        print(
-            f"\nDeadline {deadline:g} s, {len(tasks)} tasks, {len(seeds)} seeds; {possible:.2%} would fit with no faults"
-        )
+        print(f"\nDeadline {deadline:g} s, {len(tasks)} tasks, {len(seeds)} seeds; {possible:.2%} fit with no faults")
         print(
             "| Policy | In full | In part | Lost to hangs, a task | Wasted attempts, a task | p99 |\n"
             + "|---" * 6

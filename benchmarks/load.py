@@ -98,7 +98,7 @@ def main():
     for name in SCOPES:
         p50, p99 = alone(lateness, name)
         print(
-            f"{LIVE:,} live, {name}: {alone(bytes_each, name):,.0f} bytes each; late by {p50:.1f} ms (p50), {p99:.1f} ms (p99)"
+            f"{LIVE:,} live, {name}: {alone(bytes_each, name):,.0f} bytes each; ms late: p50 {p50:.1f}, p99 {p99:.1f}"
         )
     seconds, sizes = alone(million_steps)
     print(f"1,000,000 steps with history: {seconds:.1f} s; MiB resident after each 200,000: {sizes}")

@@ -13,7 +13,8 @@ from tests.support import ROOT
 @pytest.mark.parametrize(("kind", "kills"), [("sqlite", 40), ("redis", 15)])
 def test_killed_at_random_moments_nothing_is_lost_or_done_twice(kind, kills, request, tmp_path):
     store = request.getfixturevalue("redis_url") if kind == "redis" else f"sqlite:///{tmp_path}/crash.db"
-    code = f"import json; from benchmarks.crashes import crash; print(json.dumps(crash({store!r}, {kills}, {str(tmp_path)!r})))"
+    call = f"crash({store!r}, {kills}, {str(tmp_path)!r})"
+    code = f"import json; from benchmarks.crashes import crash; print(json.dumps({call}))"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, stdout=subprocess.PIPE, check=True)
     faults, _, _ = json.loads(done.stdout)
     assert faults == {"finished steps run again": 0, "effects made twice": 0, "results lost or changed": 0}
