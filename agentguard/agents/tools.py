@@ -1,0 +1,170 @@
+"""A tool call as a step, and what the model gets in place of a result."""
+
+import functools
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from agentguard import _options
+from agentguard._errors import (
+    AgentGuardError,
+    BreakerOpen,
+    BudgetExceeded,
+    NotPerformed,
+    OutcomeUnknown,
+    TooManyStrays,
+)
+from agentguard.agents import wording
+from agentguard.agents.forms import Keeper
+from agentguard.agents.options import Policy
+from agentguard.agents.turns import only_reserve_left
+from agentguard.budgets import Budget
+from agentguard.budgets.scope import leaves
+from agentguard.steps import StepOptions, is_transient, step
+from agentguard.steps.plain import call_hook
+
+Kind = Literal["function", "step", "agent"]
+
+_NO_RESULT = (BudgetExceeded, OutcomeUnknown, BreakerOpen, TooManyStrays)
+_STEPS_KEPT = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class NoResult:
+    """Stands for a tool's result when there is none. Give the model its ``text``, which is also its ``str``."""
+
+    reason: Literal["timeout", "unknown", "unavailable"]
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(slots=True)
+class ToolCall:
+    name: str
+    arguments: Mapping[str, Any]
+    run: Callable[[], Awaitable[Any]]
+    identity: Callable[[], object]
+    keeper: Keeper
+    control_flow: tuple[type[BaseException], ...]
+    saving: bool
+    outer: Budget | None
+    reserve: float
+    harmless: bool
+    """Whether the tool is known to be safe to repeat. ``idempotent`` is about the step around it."""
+    idempotent: bool = False
+    started: bool = False
+    passing: Exception | None = None
+    """What the tool raised, on its way past the step."""
+
+    def no_result(self, error: BaseException) -> NoResult:
+        if isinstance(error, OutcomeUnknown):
+            # With no time in it, as it may be given again in a later session and must then read the same.
+            return NoResult("unknown", wording.outcome_unknown(self.name))
+        left = float("inf") if self.outer is None else self.outer.remaining
+        if not isinstance(error, BudgetExceeded):
+            assert isinstance(error, Exception)
+            return NoResult("unavailable", wording.with_time_left(wording.unavailable(self.name, error), left))
+        kept = self.reserve if error.reason == "deadline" and only_reserve_left(left, self.reserve) else None
+        text = wording.timed_out(self.name, error, kept, self.started, self.started and not self.harmless)
+        return NoResult("timeout", wording.with_time_left(text, left))
+
+    def pack_no_result(self, error: BaseException) -> object:
+        missing = self.no_result(error)
+        return self.keeper.pack((missing.reason, missing.text), ours=True)
+
+
+async def _run_tool(call: ToolCall) -> object:
+    call.started = True
+    try:
+        value = await call.run()
+    except TooManyStrays as error:
+        return call.pack_no_result(error)
+    except Exception as error:
+        is_control_flow = isinstance(error, call.control_flow)
+        if is_control_flow and not call.saving:
+            call.passing = error  # Not a failure, so neither its span nor a retry should take it for one.
+            return None
+        if is_control_flow or (call.saving and not call.idempotent and _is_an_answer(error)):
+            call.passing = error
+            raise NotPerformed from None
+        raise
+    return call.keeper.pack(value)
+
+
+def _is_an_answer(error: Exception) -> bool:
+    """Whether the tool said how it ended. After a timeout or a lost connection, nobody knows what it did."""
+    return not any(isinstance(leaf, AgentGuardError | TimeoutError) or is_transient(leaf) for leaf in leaves(error))
+
+
+async def _tell_the_model(error: Exception, call: ToolCall) -> object:
+    found = list(leaves(error))
+    if not all(isinstance(leaf, _NO_RESULT) for leaf in found):
+        raise error
+    return call.pack_no_result(found[0])
+
+
+def _on_arguments(function: Callable[..., Any]) -> Callable[[ToolCall], Any]:
+    return lambda call: function(**call.arguments)
+
+
+def _as_fallback(function: Callable[..., Any]) -> Callable[..., Awaitable[object]]:
+    async def fallback(error: Exception, call: ToolCall) -> object:
+        return call.keeper.pack(await call_hook(function, error, **call.arguments))
+
+    return fallback
+
+
+class ToolSteps:
+    """Makes each tool's step when it is first called."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._step = functools.lru_cache(_STEPS_KEPT)(self._make_step)
+        self._variant = functools.lru_cache(_STEPS_KEPT)(self._make_variant)
+
+    def _options(self, name: str, kind: Kind) -> StepOptions:
+        policy = self._policy
+        if kind == "step":
+            if name in policy.tools:
+                raise ValueError(f"tool {name!r} is already a step: give its options to @step, not to tools=")
+            # The tool's own step has the span, the limits and the retries. This one keeps what the model was told.
+            return {"name": f"{name} (call)", "idempotent": True, "attempts": 1, "span": False}
+        options = policy.tools.get(name, policy.tool_defaults)
+        if kind == "agent" and options.get("idempotent") is None:
+            return options | {"idempotent": True, "attempts": 1}  # Its own effects are journaled one by one.
+        return options
+
+    def _make_step(self, name: str, kind: Kind) -> tuple[Any, StepOptions]:
+        given = self._options(name, kind)
+        options: Any = {"name": name, "isolate": "task", "key": lambda call: call.identity()}
+        for option, value in given.items():
+            if value is not None:
+                options[option] = _on_arguments(value) if option in ("key", "size", "tenant", "features") else value  # type: ignore[arg-type]
+        fallbacks = options.get("fallback", ())
+        fallbacks = fallbacks if isinstance(fallbacks, list | tuple) else (fallbacks,)
+        options["fallback"] = [*map(_as_fallback, fallbacks), _tell_the_model]
+        return step(_run_tool, **options), given
+
+    def _make_variant(self, name: str, kind: Kind, span: bool, reserve: float) -> tuple[Any, float, bool]:
+        base, given = self._step(name, kind)
+        reserve = max(reserve, _options.seconds("reserve", given.get("reserve") or 0))
+        variant = base.with_options(reserve=reserve, span=given.get("span", span))
+        return variant, reserve, bool(given.get("idempotent"))
+
+    async def call(self, call: ToolCall, kind: Kind, span: bool) -> Any:
+        tool_step, call.reserve, call.idempotent = self._variant(call.name, kind, span, call.reserve)
+        if kind == "function":
+            call.harmless = call.idempotent
+        try:
+            packed = await tool_step(call)
+        except NotPerformed:
+            if call.passing is None:
+                raise
+        except OutcomeUnknown as error:  # Its one fallback was used up in an earlier session.
+            return call.no_result(error)
+        if call.passing is not None:
+            raise call.passing
+        value, ours = call.keeper.unpack(packed)
+        return NoResult(*value) if ours else value

@@ -1,0 +1,47 @@
+"""Sends each tool call through the guard."""
+
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import BaseTool, StructuredTool, Tool
+from langgraph.errors import GraphBubbleUp
+from langgraph.prebuilt.tool_node import ToolCallRequest, msg_content_output
+from langgraph.types import Command
+
+from agentguard.agents import AgentGuard, Form, NoResult, abandonable, in_thread
+from agentguard_langchain import saving
+
+_RESULT = Form(saving.lower, saving.rebuild)
+
+
+async def call_tool(guard: AgentGuard, request: ToolCallRequest, run: Callable[[], Awaitable[Any]]) -> Any:
+    call = request.tool_call
+    function = getattr(request.tool, "coroutine", None) or getattr(request.tool, "func", None)
+    result = await guard.call_tool(
+        call["name"], function, call["args"], call_id=call["id"], run=run, form=_RESULT, control_flow=(GraphBubbleUp,)
+    )
+    items = result if isinstance(result, list) and result else [result]
+    if all(isinstance(item, ToolMessage | Command) for item in items):
+        return result
+    if isinstance(result, NoResult):
+        return ToolMessage(result.text, name=call["name"], tool_call_id=call["id"], status="error")
+    content: Any = msg_content_output(result)  # From a fallback, or from whoever settled the call.
+    return ToolMessage(content, name=call["name"], tool_call_id=call["id"])
+
+
+def abandonable_tool(tool: BaseTool) -> BaseTool:
+    """A copy that can be left behind. LangChain would run it in the loop's executor, or in a task that it awaits."""
+    stand_in = tool.model_copy()
+    if isinstance(tool, StructuredTool | Tool):
+        if tool.coroutine is not None:
+            vars(stand_in)["coroutine"] = abandonable(tool.coroutine)
+            return stand_in
+    elif type(tool)._arun is not BaseTool._arun:  # The method that LangChain's docs have subclasses override.
+        vars(stand_in)["_arun"] = abandonable(tool._arun)
+        return stand_in
+    elif type(tool).ainvoke is not BaseTool.ainvoke:
+        return tool
+    vars(stand_in)["ainvoke"] = functools.partial(in_thread, tool.invoke)
+    return stand_in

@@ -1,0 +1,71 @@
+"""pydantic-ai's messages and tool results as plain values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_ai import ModelRetry, ToolFailed, ToolReturn
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelMessagesTypeAdapter,
+    ModelRequest,
+    ModelResponse,
+    SystemPromptPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
+from pydantic_ai.models import ModelRequestParameters
+
+from agentguard.agents import Form
+
+# What a model reads of a part. The rest is timestamps, random ids and bookkeeping.
+_READ = ("part_kind", "content", "tool_name", "tool_call_id", "args", "outcome")
+_OF_THE_SETUP = ("system-prompt", "instruction-delta")
+
+
+def conversation(messages: Sequence[ModelMessage]) -> object:
+    dumped = ModelMessagesTypeAdapter.dump_python(list(messages), mode="json")
+    parts = (part for message in dumped for part in message["parts"])
+    return [[part.get(field) for field in _READ] for part in parts if part["part_kind"] not in _OF_THE_SETUP]
+
+
+def setup(messages: Sequence[ModelMessage], parameters: ModelRequestParameters) -> object:
+    prompts = [part.content for message in messages for part in message.parts if isinstance(part, SystemPromptPart)]
+    instructions = [part.content for part in parameters.instruction_parts or ()]
+    return prompts, instructions, sorted(parameters.tool_defs)
+
+
+def _dump(message: ModelMessage) -> bytes:
+    return ModelMessagesTypeAdapter.dump_json([message])
+
+
+def _load(saved: bytes) -> Any:
+    return ModelMessagesTypeAdapter.validate_json(saved)[0]
+
+
+def _save_result(result: Any) -> dict[str, Any]:
+    if isinstance(result, ModelRetry | ToolFailed):
+        return {"retry" if isinstance(result, ModelRetry) else "failed": result.message}
+    if not isinstance(result, ToolReturn):
+        return {"parts": _dump(ModelRequest([ToolReturnPart("", result, "")]))}
+    returned = ToolReturnPart("", result.return_value, "", metadata=result.metadata)
+    content = [] if result.content is None else [UserPromptPart(result.content)]
+    return {"parts": _dump(ModelRequest([returned, *content])), "tools": result.tools}
+
+
+def _load_result(saved: dict[str, Any]) -> Any:
+    if "parts" not in saved:
+        return ModelRetry(saved["retry"]) if "retry" in saved else ToolFailed(saved["failed"])
+    returned, *content = _load(saved["parts"]).parts
+    if "tools" not in saved:
+        return returned.content
+    extra = content[0].content if content else None
+    return ToolReturn(returned.content, content=extra, metadata=returned.metadata, tools=saved["tools"])
+
+
+def wants_tools(reply: ModelResponse, parameters: ModelRequestParameters) -> bool:
+    outputs = {tool.name for tool in parameters.output_tools}
+    return any(call.tool_name not in outputs for call in reply.tool_calls)
+
+
+REPLY = Form(_dump, _load)
+RESULT = Form(_save_result, _load_result)
