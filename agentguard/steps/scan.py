@@ -17,7 +17,7 @@ from agentguard._options import Seconds
 from agentguard.budgets.api import beat, check
 from agentguard.budgets.frames import NOTHING
 from agentguard.budgets.protocols import Slots
-from agentguard.budgets.scope import Budget, current, current_budget
+from agentguard.budgets.scope import Budget, current, current_budget, nobody_asked_for
 from agentguard.steps.decorator import spec_of
 from agentguard.steps.lanes import Lane, Unstated, require_stated
 from agentguard.steps.options import margin_before
@@ -159,15 +159,18 @@ class _Scanner(Generic[Item, Value]):
 
     async def run(self, concurrency: int) -> None:
         check()
-        async with anyio.create_task_group() as group:
-            self._abort = group.cancel_scope.cancel
-            self._group, self._lanes_left = group, concurrency - 1
-            await self._work()
+        try:
+            async with anyio.create_task_group() as group:
+                self._abort = group.cancel_scope.cancel
+                self._group, self._lanes_left = group, concurrency - 1
+                await self._work()
+        except BaseExceptionGroup as errors:
+            raise errors.exceptions[0] from None  # Only what ends a program, such as Ctrl-C, gets this far.
 
     async def _work(self) -> None:
         current.set(self._scope)  # Not the lane that started this one.
         scope, slots = Budget(), self._slots
-        lane = scope.lane = Lane()
+        lane = scope.lane = Lane(scope)
         scope.quiet = True
         try:
             with scope:
@@ -205,7 +208,7 @@ class _Scanner(Generic[Item, Value]):
             return await anext(self._source, NOTHING)
 
     async def _run_item(self, index: int, item: Item, lane: Lane) -> None:
-        lane.unknown = None
+        lane.item, lane.unknown = item, None
         awaitable = None
         try:
             awaitable = self._step(item)
@@ -220,9 +223,12 @@ class _Scanner(Generic[Item, Value]):
                 self._stopping = True
                 return
             self._slots[index].error = error
-        except BaseException:
-            self._slots[index].error = lane.unknown
-            raise
+        except BaseException as error:
+            if not nobody_asked_for(error):
+                self._slots[index].error = lane.unknown
+                raise
+            self._slots[index].error = failure = RuntimeError("the item awaited something that had been cancelled")
+            failure.__cause__ = error
         # The items after it would each get a sliver of the time left, and fall back too.
         self._stopping |= lane.out_of_time
         self._ended += 1
