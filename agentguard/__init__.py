@@ -40,6 +40,12 @@ from agentguard.telemetry import events
 from agentguard.telemetry.events import subscribe
 
 if TYPE_CHECKING:
+    from agentguard import agents as agents
+    from agentguard import http as http
+    from agentguard import runs as runs
+    from agentguard import scheduling as scheduling
+    from agentguard import stores as stores
+    from agentguard import testing as testing
     from agentguard.checkpoints.resumable import resumable
     from agentguard.isolation.commands import run_process
     from agentguard.isolation.threads import stray_threads

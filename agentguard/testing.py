@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, TypeVarTuple
 
+import anyio.to_thread
+
 from agentguard import _options
 from agentguard._options import Seconds
 
@@ -16,6 +18,8 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _TICK = 0.25
+_SPIN = 128
+_CREEP = 0.001
 
 
 def run(main: Callable[[*Args], Awaitable[T]], *args: *Args, patience: Seconds = 5) -> T:
@@ -28,16 +32,23 @@ def run(main: Callable[[*Args], Awaitable[T]], *args: *Args, patience: Seconds =
         raise TypeError("main must be an async function: pass main, not main()")
     seconds = _options.seconds("patience", patience)
 
+    selector = _JumpingSelector(seconds)
+
     async def call() -> T:
+        selector.threads = anyio.to_thread.current_default_thread_limiter()
         return await main(*args)
 
-    with asyncio.Runner(loop_factory=lambda: _VirtualLoop(seconds)) as runner:
+    with asyncio.Runner(loop_factory=lambda: _VirtualLoop(selector)) as runner:
         return runner.run(call())
 
 
 class _JumpingSelector(selectors.DefaultSelector):
-    def __init__(self) -> None:
+    def __init__(self, patience: float) -> None:
         super().__init__()
+        self.patience = patience
+        self.threads: anyio.CapacityLimiter | None = None
+        self._busy_turns = 0
+        self._spinner: asyncio.Task[Any] | None = None
         self.now = 0.0
         self._waited = 0.0
         self.holds: dict[object, float] = {}
@@ -46,8 +57,16 @@ class _JumpingSelector(selectors.DefaultSelector):
         """The same for work during which the clock stands still."""
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if timeout is None or timeout <= 0:
+        if timeout is not None and timeout <= 0:
+            self._creep_if_spinning()
             return super().select(timeout)
+        self._busy_turns, self._spinner = 0, None
+        if timeout is None:
+            return super().select(timeout)
+        if self.threads is not None and self.threads.borrowed_tokens:
+            self.holds.setdefault(self.threads, time.monotonic() + self.patience)
+        else:
+            self.holds.pop(self.threads, None)
         held, frozen = (max(work.values(), default=0.0) - time.monotonic() for work in (self.holds, self.freezes))
         started = time.monotonic()
         ready = super().select(max(0.0, frozen, min(timeout - self._waited, held)))
@@ -59,11 +78,18 @@ class _JumpingSelector(selectors.DefaultSelector):
             self.now += min(timeout, ticks * _TICK)
         return ready
 
+    def _creep_if_spinning(self) -> None:
+        """A scope cancels again on every turn until its task gives in, so the loop never waits and never jumps."""
+        self._busy_turns += 1
+        if self._spinner is not None and not self._spinner.done() and self._spinner.cancelling():
+            self.now += _CREEP
+        elif self._busy_turns >= _SPIN and self._busy_turns.bit_count() == 1:
+            self._spinner = next((task for task in asyncio.all_tasks() if task.cancelling() >= _SPIN // 4), None)
+
 
 class _VirtualLoop(asyncio.SelectorEventLoop):
-    def __init__(self, patience: float) -> None:
-        self._jumper = _JumpingSelector()
-        self._patience = patience
+    def __init__(self, selector: _JumpingSelector) -> None:
+        self._jumper = selector
         super().__init__(self._jumper)
 
     def time(self) -> float:
@@ -80,7 +106,7 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
     @contextmanager
     def real_work(self, takes_no_time: bool) -> Iterator[None]:
         hold, holds = object(), self._jumper.freezes if takes_no_time else self._jumper.holds
-        holds[hold] = time.monotonic() + self._patience
+        holds[hold] = time.monotonic() + self._jumper.patience
         try:
             yield
         finally:
@@ -88,6 +114,6 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":  # type: ignore[override]
         future = super().run_in_executor(executor, func, *args)
-        self._jumper.holds[future] = time.monotonic() + self._patience
+        self._jumper.holds[future] = time.monotonic() + self._jumper.patience
         future.add_done_callback(self._jumper.holds.pop)
         return future

@@ -28,6 +28,8 @@ class Frame:
     """In a resumable run, where the calls made from here are journaled."""
     provisional = False
     """Whether something inside it degraded."""
+    cause: Exception | None = None
+    """In a fallback, the error that it was given."""
     last_partial: Any = None
     offered: Any = NOTHING
     cleanups: list[Cleanup] | None = None

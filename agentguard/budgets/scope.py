@@ -57,7 +57,7 @@ class Budget:
     """Whether its deadline, or one it inherits, may change after entry."""
     frame: Frame | None = None
     lane: Any = None
-    """Set on the budget in which a scan calls its items."""
+    """Set on the budgets between a scan and the steps that it calls."""
     partial: Any = None
     progress: Progress | None = None
 
@@ -66,6 +66,8 @@ class Budget:
     """Why it was ended ahead of, or at, its own deadline."""
     cut_by: "Budget | None" = None
     overran = False
+    excused = False
+    """Whether its cancellation met only our own wait to save finished work."""
     refused = False
     """Whether its body never started."""
     turned_away = False
@@ -164,6 +166,8 @@ class Budget:
         if parent is not None:
             if self.frame is None:
                 self.frame = parent.frame
+                if parent.lane is not None and self.lane is None:
+                    self.lane = parent.lane
             if clock is None:
                 self.now = parent.now
             if self.detached:
@@ -265,8 +269,8 @@ class Budget:
         blamed = None
         for budget in self.lineage():
             now = budget.now()
-            if budget.idle is not None and budget.ended is None and budget.clock is None:
-                budget._check_idle(now)  # No loop, so no timer has done it.
+            if budget.idle is not None and budget.ended is None:
+                budget._check_idle(now)  # There may be no loop to run its timer, or it may be blocked.
             if budget.reason is not None:
                 blamed = budget
             elif now >= budget.deadline:
@@ -346,7 +350,7 @@ class Budget:
 
     def __exit__(
         self, exc_type: type[BaseException] | None, exc: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
+    ) -> bool | None:
         try:
             if current.get(None) is not self:
                 raise ValueError
@@ -372,7 +376,7 @@ class Budget:
 
     async def __aexit__(
         self, exc_type: type[BaseException] | None, exc: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
+    ) -> bool | None:
         try:
             return self.__exit__(exc_type, exc, traceback)
         finally:
@@ -387,7 +391,7 @@ class Budget:
         if self._scope is None:
             interrupted = self.reason is not None and self.optional
         else:
-            interrupted = self._scope.cancel_called and not self.overran
+            interrupted = self._scope.cancel_called and not self.excused
         if interrupted:
             return self._end_expired(self.blame() or self.binding(), None)
         reports.overrun(self)
@@ -411,7 +415,7 @@ class Budget:
                     left = None
             except BaseExceptionGroup as rest:
                 left = rest
-            if blamed is not None and scope.cancel_called and _nobody_asked_for(left):
+            if blamed is not None and scope.cancel_called and nobody_asked_for(left):
                 left = None
         if left is None or (blamed is not None and all(self._inherits(leaf) for leaf in leaves(left))):
             return self._end_expired(blamed or self.binding(), exc)
@@ -466,8 +470,13 @@ class Budget:
         for timer in (self._idle_timer, self._slow_timer):
             if timer is not None:
                 timer.cancel()
-        if self.parent is not None and self.parent._children and not self._children:
-            self.parent._children.discard(self)
+        # A budget stays linked for as long as tasks that were started inside it are under budgets of their own.
+        budget = self
+        while (parent := budget.parent) is not None and parent._children and not budget._children:
+            parent._children.discard(budget)
+            if parent.ended is None:
+                break
+            budget = parent
 
     def _disarm(self) -> None:
         """After misuse: the task that entered it is still inside its scope, and must not be cancelled for it."""
@@ -480,7 +489,7 @@ class Budget:
             self._scope.deadline = inf
 
 
-def _nobody_asked_for(error: BaseException | None) -> bool:
+def nobody_asked_for(error: BaseException | None) -> bool:
     """An ``asyncio.timeout`` that fires together with our scope leaves a cancellation that neither of them catches."""
     if not isinstance(error, asyncio.CancelledError) or (task := asyncio.current_task()) is None:
         return False

@@ -14,7 +14,7 @@ from agentguard.checkpoints import records
 from agentguard.checkpoints.journal import Journal
 from agentguard.checkpoints.records import FINAL, PROVISIONAL, SUBSTITUTE, Record
 from agentguard.checkpoints.state import Effect
-from agentguard.stores.codec import KnownTypes, decode, encode
+from agentguard.stores.codec import KnownTypes, decode, encode, fingerprint
 
 PARTIAL_INTERVAL = 1.0
 PARTIAL_SHARE = 0.02
@@ -42,19 +42,26 @@ def idempotency_key(nonce: bytes, call: bytes) -> str:
 class Branch:
     """Where calls are made and counted: the top of a run, one attempt of a call, or its fallback."""
 
-    __slots__ = ("counts", "entry", "first_owners", "given_back", "journal", "key", "loose", "owners", "scope")
+    __slots__ = ("counts", "entry", "first_owners", "given_back", "journal", "key", "loose", "owners")
 
-    def __init__(self, journal: Journal, entry: "Entry | None" = None, key: bytes = b"", scope: bytes = b"") -> None:
+    def __init__(self, journal: Journal, entry: "Entry | None" = None, key: bytes = b"") -> None:
         self.journal = journal
         self.entry = entry
         self.key = key
-        self.scope = scope
         self.counts: dict[bytes, int] = {}
         self.given_back: dict[bytes, list[bytes]] = {}
         self.first_owners: dict[bytes, tuple[object, object]] = {}
         self.owners: dict[bytes, tuple[object, object]] = {}
         self.loose = False
         """Whether a call made here ended without a result."""
+
+    def scope(self) -> bytes:
+        """Effects are compared with the earlier ones of the same scope, to notice a run that has diverged."""
+        entry = self.entry
+        if entry is None:
+            return b""
+        scope = entry.key if entry.distinct else entry.scope()
+        return scope if self.key == entry.key else digest_of(scope + b"fallback")
 
     def call(
         self, identity: Identity, arguments: bytes, owner: tuple[object, object] | None, distinct: bool, stage: str
@@ -93,6 +100,9 @@ class Entry:
     pending_partial: Any = NOTHING
     partial_due = 0.0
     announced = False
+    item: Any = NOTHING
+    """The item of the scan that this call was made for."""
+    acts_at_first_item: int | None = None
     inner_results: list[bytes] | None = None
 
     def __init__(self, branch: Branch, identity: Identity, same: bytes, key: bytes, distinct: bool, stage: str) -> None:
@@ -117,7 +127,15 @@ class Entry:
 
     def _effect(self) -> Effect:
         ancestors = tuple(entry.key for entry in self._ancestors())[::-1]
-        return Effect(self.identity.digest, None if self.distinct else self.branch.scope, ancestors)
+        return Effect(self.identity.digest, None if self.distinct else self.scope(), ancestors)
+
+    def scope(self) -> bytes:
+        if self.item is NOTHING:
+            return self.branch.scope()
+        try:
+            return digest_of(self.branch.scope() + fingerprint(self.item))
+        except CheckpointError:
+            return self.key  # Nothing says which item this is, but the scan says that it is a separate one.
 
     def _decode(self, value: bytes) -> Any:
         try:
@@ -135,16 +153,15 @@ class Entry:
 
     def snapshot(self, item: object) -> Any:
         """A copy of a stream's item, safe from what its consumer does to it."""
+        if self.acts_at_first_item is None:
+            self.acts_at_first_item = self.journal.acts
         return self._decode(self._encode("item", item))
 
     def idempotency_key(self) -> str:
         return idempotency_key(self.journal.state.nonce, self.key)
 
     def new_branch(self, *, for_fallback: bool = False) -> Branch:
-        if for_fallback:
-            key = digest_of(self.key + b"fallback")
-            return Branch(self.journal, self, key, key)
-        return Branch(self.journal, self, self.key, self.key if self.distinct else self.branch.scope)
+        return Branch(self.journal, self, digest_of(self.key + b"fallback") if for_fallback else self.key)
 
     # Before it runs
 
@@ -189,6 +206,8 @@ class Entry:
                     "called with new arguments while its earlier calls have not been made again. If the arguments "
                     "change by themselves (a timestamp, say) or this is a separate effect, identify calls with key="
                 )
+        if self.unsettled:
+            raise self.outcome_unknown()
         journal.acted_on()
         self.announced = True
         journal.state.unsettled.add(self.key)
@@ -274,6 +293,8 @@ class Entry:
             self._remember(standing, value)
         if standing != FINAL:
             journal.unacted[key] = None
+            if self.acts_at_first_item not in (None, journal.acts):
+                journal.acted_on()  # A stream's items are acted on before it is saved.
 
     def _remember(self, standing: int, value: bytes) -> None:
         """Keep in memory only what this session may ask for again: the results inside calls that may be retried."""

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import anyio
 
 from agentguard._errors import CheckpointError
-from agentguard.budgets.clock import loop_clock
+from agentguard.budgets.clock import Clock, Flag, loop_clock
+from agentguard.budgets.scope import current_budget
 from agentguard.checkpoints import owners, records
 from agentguard.checkpoints.divergence import Ledger
 from agentguard.checkpoints.records import Record
@@ -19,8 +20,25 @@ from agentguard.stores import Store
 if TYPE_CHECKING:
     from agentguard.checkpoints.entries import Entry
 
-WRITE_GRACE = 1.0
-"""How long a cancelled step still waits for the result that it is saving."""
+WRITE_GRACE = 0.4
+"""How long a cancelled step or run still waits for its store. The write goes on in the background after that."""
+
+
+async def outlast(clock: Clock, written: Flag) -> None:
+    """Wait for the store. A deadline that passes meanwhile does not undo work that had finished."""
+    with clock.real_work(takes_no_time=True):
+        try:
+            await written.wait()
+        except clock.cancelled:
+            # A scope cancels again at the next await, so nothing is lost by returning. task.cancel() does not.
+            cancels_again = anyio.current_effective_deadline() == -inf
+            with anyio.move_on_after(WRITE_GRACE, shield=True):
+                await written.wait()
+            if not (cancels_again and written.is_set()):
+                raise
+            if (scope := current_budget()) is not None:
+                for budget in scope.lineage():
+                    budget.excused = budget.now() >= budget.deadline
 
 
 class Journal:
@@ -52,6 +70,7 @@ class Journal:
         self.running: dict[Entry, None] = {}
         self.unacted: dict[bytes, None] = {}
         """Provisional results handed out since the last effect."""
+        self.acts = 0
         self.closed = False
         self.log = Log(store, lease, lease_seconds, position, acquired_at)
         self.log.on_tick = self._overdue_records
@@ -89,23 +108,17 @@ class Journal:
         clock = loop_clock()
         landed = clock.flag()
         self.log.write(record, (clock, landed))
-        with clock.real_work(takes_no_time=True):
-            try:
+        if outlast_cancellation:
+            await outlast(clock, landed)
+        else:
+            with clock.real_work(takes_no_time=True):
                 await landed.wait()
-            except clock.cancelled:
-                if not outlast_cancellation:
-                    raise
-                # A scope cancels again at the next await, so nothing is lost by returning. task.cancel() does not.
-                cancels_again = anyio.current_effective_deadline() == -inf
-                with anyio.move_on_after(WRITE_GRACE, shield=True):
-                    await landed.wait()
-                if not (cancels_again and landed.is_set()):
-                    raise
         if self.log.error is not None:
             self.log.raise_if_broken()
 
     def acted_on(self) -> None:
         """The provisional results handed out so far have had consequences, so they must replay from now on."""
+        self.acts += 1
         if self.unacted:
             record = records.PINNED, tuple(self.unacted)
             self.unacted = {}

@@ -4,30 +4,25 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from math import inf
 from types import TracebackType
 from typing import Self
 
-import anyio
-
 from agentguard import _options
 from agentguard._errors import BudgetExceeded
 from agentguard._options import Seconds
-from agentguard.budgets.clock import Flag, loop_clock
+from agentguard.budgets.clock import loop_clock
 from agentguard.budgets.frames import Frame
 from agentguard.budgets.scope import Budget, current_budget
 from agentguard.checkpoints import records, retention
 from agentguard.checkpoints.entries import Branch
-from agentguard.checkpoints.journal import Journal
+from agentguard.checkpoints.journal import Journal, outlast
 from agentguard.stores import Store, open_store
 from agentguard.stores.codec import encode
 from agentguard.telemetry import conventions as names
 from agentguard.telemetry import spans
 
 MAX_ID_LENGTH = 512
-CLOSE_GRACE = 2.0
-"""How long a cancelled run waits for its store to take the last records."""
 SWEEP_GRACE = 0.2
 
 
@@ -64,7 +59,7 @@ class Run:
         self.finished = False
         self._options = version, fresh, lease
         self._scope: Budget | None = None
-        self._frame = Frame()
+        self._frame = _Top()
         self._journal: Journal | None = None
         self._span: spans.Span | None = None
         self._sweep: threading.Thread | None = None
@@ -87,7 +82,7 @@ class Run:
             outer = current_budget()
             frame = scope.frame = self._frame
             frame.parent = outer.frame if outer else None
-            frame.is_step, frame.store, frame.run_id, frame.branch = False, self.store, self.id, Branch(journal)
+            frame.store, frame.run_id, frame.branch = self.store, self.id, Branch(journal)
             scope.quiet = True
             scope.__enter__()
         except BaseException:
@@ -119,7 +114,7 @@ class Run:
 
     async def __aexit__(
         self, exc_type: type[BaseException] | None, exc: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
+    ) -> None:
         assert self._scope is not None
         try:
             # The scope has no limit of its own, so it never swallows anything.
@@ -128,7 +123,6 @@ class Run:
             await self._end(error)
             raise
         await self._end(exc)
-        return False
 
     async def _end(self, error: BaseException | None) -> None:
         journal, frame = self._journal, self._frame
@@ -163,41 +157,42 @@ class Run:
         if self._journal is not None:
             self._journal.closed = True
         errand = _Errand(close)
-        try:
-            await errand.wait()
-        except Exception as error:
+        await outlast(errand.clock, errand.done)
+        if errand.error is not None:
             # Every result is durable already, and the lease runs out by itself.
-            logging.getLogger("agentguard").warning("run %r could not be released: %s", self.id, error)
-        except BaseException:
-            with anyio.move_on_after(CLOSE_GRACE, shield=True), errand.real_work():
-                await errand.done.wait()
-            raise
+            logging.getLogger("agentguard").warning("run %r could not be released: %s", self.id, errand.error)
+
+
+class _Top(Frame):
+    is_step = False
+
+    def note_effect(self, journal: object = None) -> None:
+        if journal is not self.branch.journal:
+            self.branch.journal.acted_on()  # The effect belongs to a run inside this one.
+        super().note_effect(journal)
 
 
 class _Errand:
     """A blocking store call in a thread of its own, where no hung tool can be ahead of it."""
 
     def __init__(self, function: Callable[[], None]) -> None:
-        self._clock = loop_clock()
-        self.done: Flag = self._clock.flag()
-        self._error: BaseException | None = None
+        self.clock = loop_clock()
+        self.done = self.clock.flag()
+        self.error: BaseException | None = None
         threading.Thread(target=self._run, args=(function,), name="agentguard-run", daemon=True).start()
 
     def _run(self, function: Callable[[], None]) -> None:
         try:
             function()
         except BaseException as error:
-            self._error = error
-        self._clock.call_soon(self.done.set)
-
-    def real_work(self) -> AbstractContextManager[object]:
-        return self._clock.real_work(takes_no_time=True)
+            self.error = error
+        self.clock.call_soon(self.done.set)
 
     async def wait(self) -> None:
-        with self.real_work():
+        with self.clock.real_work(takes_no_time=True):
             await self.done.wait()
-        if self._error is not None:
-            raise self._error
+        if self.error is not None:
+            raise self.error
 
 
 def _current_journal() -> Journal | None:

@@ -12,7 +12,7 @@ class Effect(NamedTuple):
 
     function: bytes
     scope: bytes | None
-    """The nearest enclosing call that ``key`` or ``scan`` made distinct. None if this call is so itself."""
+    """Stands for the keyed calls and scan items around it. None if this call has a ``key`` itself."""
     ancestors: tuple[bytes, ...]
 
 

@@ -57,6 +57,8 @@ async def admit_and_run(attempt: Attempt, work: Work) -> Any:
                 await entry.journal.commit(None)
             entry.journal.check_open()
             if not spec.idempotent and attempt.time_left > 0:
+                assert attempt.parent is not None
+                attempt.parent.note_effect(entry.journal)  # Again: while it waited, a retry may have taken over.
                 await entry.intend()
         attempt.performed = True
         try:

@@ -8,7 +8,7 @@ PER_SECOND = 1.0
 
 
 class RetryAllowance:
-    """A retry that fails, and every hedge, costs one. A retry that helps is free: there was no outage."""
+    """A retry that fails, and every hedge, costs one. A call that succeeds in the end gives its retries back."""
 
     __slots__ = ("_at", "_now", "balance")
 

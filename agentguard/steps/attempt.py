@@ -35,8 +35,9 @@ class Attempt(Frame):
     """False if the body certainly did nothing."""
     repeatable = True
     """False once it has done something that a retry would do again."""
-    is_fallback = False
     recorded = False
+    superseded = False
+    """Whether a retry or the fallback has taken over."""
 
     def __init__(self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Budget | None) -> None:
         self.spec = spec
@@ -57,6 +58,10 @@ class Attempt(Frame):
     def time_left(self) -> float:
         """Until the call has to stop. May be negative."""
         return float("inf") if self.outer is None else self.outer.remaining - self.margin
+
+    @property
+    def is_fallback(self) -> bool:
+        return self.cause is not None
 
     @functools.cached_property
     def branch(self) -> Any:
@@ -101,6 +106,11 @@ class Attempt(Frame):
         spec = self.spec
         if not spec.idempotent and not self.is_fallback:
             return  # This step is an effect itself, and has told those around it.
+        if self.superseded:
+            raise RuntimeError(
+                f"a task left over from a failed attempt of {spec.name!r} tried to start a step that is not "
+                "idempotent. It was refused, because a retry or the fallback has taken over"
+            )
         if spec.hedge is not None and not self.is_fallback:
             raise RuntimeError(
                 f"a step that is not idempotent cannot run inside {spec.name!r}, which has hedge= and so may run "

@@ -32,7 +32,7 @@ async def call_step(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -
                 await _turn_away(outer)
             if spec.has_margin:
                 attempt.margin = margin_before(left, spec.reserve)
-            if attempt.parent is not None and (result := _replay(attempt, outer.lane is not None)) is not NOTHING:
+            if attempt.parent is not None and (result := _replay(attempt, outer)) is not NOTHING:
                 outcome = "replayed"
                 return result
         try:
@@ -83,7 +83,7 @@ async def _turn_away(outer: Budget) -> None:
     raise blamed.error()
 
 
-def _replay(attempt: Attempt, in_scan: bool) -> Any:
+def _replay(attempt: Attempt, outer: Budget) -> Any:
     """Find the call's place in the enclosing run, if any, and return its saved result or ``NOTHING``."""
     spec, parent = attempt.spec, attempt.parent
     assert parent is not None
@@ -92,13 +92,15 @@ def _replay(attempt: Attempt, in_scan: bool) -> Any:
         parent.note_effect(branch and branch.journal)
     if branch is None:
         return NOTHING
-    if in_scan:
+    if outer.lane is not None and outer.lane.scope is outer:
         require_stated(spec)
     if spec.identifier is None:
         from agentguard.steps.identity import Identifier
 
         spec.identifier = Identifier(spec)
-    entry = attempt.entry = spec.identifier.enter(branch, attempt.args, attempt.kwargs, in_scan, attempt.stage)
+    entry = attempt.entry = spec.identifier.enter(branch, attempt.args, attempt.kwargs, outer.path, parent.cause)
+    if outer.lane is not None:
+        entry.item = outer.lane.item
     result = entry.replay()
     if result is NOTHING:
         attempt.store, attempt.run_id, attempt.last_partial = parent.store, parent.run_id, entry.last_partial()

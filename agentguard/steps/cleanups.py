@@ -25,8 +25,7 @@ async def run_cleanups(name: str, cleanups: list[Cleanup]) -> None:
     clock.spawn(run_all)
     interruption: BaseException | None = None
     with anyio.CancelScope(shield=True):
-        # A virtual clock stands still while cancellation repeats, so there they finish in the background.
-        while not done.is_set() and not (interruption and clock.virtual):
+        while not done.is_set():
             try:
                 await done.wait()
             except clock.cancelled as error:

@@ -7,10 +7,11 @@ from types import MethodType
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
 from agentguard.steps.call import call_step
-from agentguard.steps.options import Spec, StepOptions, unwrap_partial
+from agentguard.steps.options import Spec, StepOptions, receiver_name, unwrap_partial
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
+S = TypeVar("S")
 T = TypeVar("T")
 R = TypeVar("R", covariant=True)
 
@@ -19,6 +20,7 @@ class Step(Protocol[P, R]):
     """A function wrapped by ``@step``. ``R`` is what a call returns: a coroutine, or an async generator."""
 
     __name__: str
+    __qualname__: str
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
@@ -26,9 +28,13 @@ class Step(Protocol[P, R]):
         """A variant with some options changed. None removes one."""
 
     @overload
+    def __get__(self: "Step[Concatenate[type[S], Q], T]", instance: S | None, owner: type[S], /) -> "Step[Q, T]": ...
+    @overload
     def __get__(self, instance: None, owner: type, /) -> Self: ...
     @overload
-    def __get__(self: "Step[Concatenate[Any, Q], T]", instance: object, owner: type, /) -> "Step[Q, T]": ...
+    def __get__(self: "Step[Concatenate[S, Q], T]", instance: S, owner: type, /) -> "Step[Q, T]": ...
+    @overload
+    def __get__(self, instance: object, owner: type, /) -> Self: ...
 
 
 class _Decorator(Protocol):
@@ -61,12 +67,14 @@ def step(function: Any = None, /, **options: Unpack[StepOptions]) -> Any:
         # Mistakes show at once, except those that depend on the function.
         Spec(_a_stream if options.get("first_item") is not None else _a_function, options)
         return lambda function: step(function, **options)
-    if isinstance(function, staticmethod | classmethod) and not isinstance(function, _Method):
-        return type(function)(_wrap(Spec(function.__func__, options)))
+    if isinstance(function, classmethod):
+        return _ClassMethod(_wrap(Spec(function.__func__, options)))
+    if type(function) is staticmethod:
+        return staticmethod(_wrap(Spec(function.__func__, options)))
     if not callable(function):
         raise TypeError(f"@step takes its options by name, such as step(timeout=5), not {function!r}")
     wrapper = _wrap(Spec(function, options))
-    return _Method(wrapper) if _is_method(function) else wrapper
+    return _Method(wrapper) if receiver_name(function) else wrapper
 
 
 async def _a_function() -> None: ...
@@ -115,12 +123,6 @@ def _wrap(spec: Spec, *bound: object) -> Any:
     return wrapper
 
 
-def _is_method(function: Any) -> bool:
-    if not inspect.isfunction(function) or function.__qualname__.rpartition(".")[0][-1:] in ("", ">"):
-        return False
-    return next(iter(inspect.signature(function).parameters), None) == "self"
-
-
 class _Method(staticmethod):  # type: ignore[type-arg]
     """Binds ``with_options`` too, which a plain function would not. A staticmethod, as pydantic passes over those."""
 
@@ -129,3 +131,8 @@ class _Method(staticmethod):  # type: ignore[type-arg]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__func__, name)
+
+
+class _ClassMethod(_Method):
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return super().__get__(owner or type(instance))

@@ -1,5 +1,6 @@
 """Supplies a result when the step could not."""
 
+import logging
 from math import inf
 from typing import Any
 
@@ -44,7 +45,7 @@ async def fall_back(attempt: Attempt, error: Exception) -> Any:
 async def _try_in_order(attempt: Attempt, error: Exception) -> Any:
     spec, outer = attempt.spec, attempt.outer
     frame = attempt.successor()
-    frame.is_fallback = True
+    attempt.superseded, frame.cause = True, error
     try:
         for position, fallback in enumerate(spec.fallbacks, 1):
             is_last = position == len(spec.fallbacks)
@@ -55,9 +56,11 @@ async def _try_in_order(attempt: Attempt, error: Exception) -> Any:
             try:
                 with scope:
                     return await call_hook(fallback, error, *attempt.args, **attempt.kwargs)
-            except Exception:
+            except Exception as failure:
                 if is_last or (outer is not None and outer.blame() is not None):
                     raise
+                message = "fallback %d of %r raised %s, so the next is tried"
+                logging.getLogger("agentguard").warning(message, position, attempt.path, type(failure).__name__)
     finally:
         if frame.cleanups:
             await run_cleanups(spec.name, frame.cleanups)

@@ -6,7 +6,7 @@ from typing import Any
 
 from agentguard._errors import CheckpointError
 from agentguard.checkpoints.entries import Branch, Entry, Identity
-from agentguard.steps.options import Spec, unwrap_partial
+from agentguard.steps.options import Spec, receiver_name, unwrap_partial
 from agentguard.stores.codec import KnownTypes, fingerprint
 
 _SCALARS = (str, bytes, int, float, tuple)
@@ -32,11 +32,24 @@ class Identifier:
             parameters = list(inspect.signature(inner).parameters.values())
         except ValueError:  # Some built-in functions do not say.
             parameters = []
-        self.positional = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
-        self.defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-        self.receiver_name = next(iter({"self", "cls"}.intersection(self.positional[:1])), None)
+        # A keyword may have the name of a positional-only parameter, and must not hide it.
+        names = {each.name: each.name + "/" * (each.kind is each.POSITIONAL_ONLY) for each in parameters}
+        self.positional = [names[each.name] for each in parameters if each.kind in _POSITIONAL]
+        self.defaults = {names[each.name]: each.default for each in parameters if each.default is not each.empty}
+        self.receiver_name = names.get(receiver_name(inner) or "")
+        # An effect that is called wrongly must fail before it is on record as started.
+        checked = not spec.idempotent and inspect.isfunction(inner)
+        self.signature = inspect.signature(function, follow_wrapped=False) if checked else None
 
-    def enter(self, branch: Branch, args: tuple[Any, ...], kwargs: dict[str, Any], distinct: bool, stage: str) -> Entry:
+    def enter(
+        self, branch: Branch, args: tuple[Any, ...], kwargs: dict[str, Any], stage: str, cause: Exception | None
+    ) -> Entry:
+        """``cause`` is the error that a fallback was given, which is no part of the identity of what it calls."""
+        if self.signature is not None:
+            try:
+                self.signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{self.identity.name}(): {error}") from None
         if self.key is not None:
             return branch.call(self.identity, self._fingerprint(self.key(*args, **kwargs)), None, True, stage)
         if self.preset is not None:
@@ -48,8 +61,10 @@ class Identifier:
         for name, default in self.defaults.items():
             if name in arguments and _is_default(arguments[name], default):
                 del arguments[name]
+        if cause is not None:
+            arguments = {name: value for name, value in arguments.items() if value is not cause}
         receiver = self.receiver if self.receiver_name is None else arguments.pop(self.receiver_name, None)
-        return branch.call(self.identity, self._fingerprint(arguments), (self.function, receiver), distinct, stage)
+        return branch.call(self.identity, self._fingerprint(arguments), (self.function, receiver), False, stage)
 
     def _fingerprint(self, value: object) -> bytes:
         try:

@@ -2,6 +2,8 @@
 
 from agentguard._errors import CheckpointError, OutcomeUnknown
 from agentguard.budgets import reports
+from agentguard.budgets.frames import NOTHING
+from agentguard.budgets.scope import Budget
 from agentguard.steps.attempt import Attempt
 from agentguard.steps.options import Spec
 
@@ -21,16 +23,21 @@ def require_stated(spec: Spec) -> None:
 class Lane:
     """One of a scan's concurrent workers."""
 
+    item: object = NOTHING
     out_of_time = False
     """Whether a step has stopped because of the scan's deadline, not a limit of its own."""
     unknown: OutcomeUnknown | None = None
     """Set if the current item was cut off in the middle of an effect."""
 
+    def __init__(self, scope: Budget) -> None:
+        self.scope = scope
+
     def call_ended(self, attempt: Attempt, outcome: str) -> None:
         scope = attempt.scope
         if outcome in ("ok", "replayed"):
             return
-        if attempt.time_left <= 0 or (scope and scope.ended is not None and reports.ending(scope).cause == "parent"):
+        cut = attempt.time_left <= 0 or (scope and scope.ended is not None and reports.ending(scope).cause == "parent")
+        if cut and attempt.outer is not None and attempt.outer.deadline >= self.scope.deadline:
             self.out_of_time = True
         if attempt.entry is not None:
             if attempt.entry.unsettled:

@@ -62,6 +62,14 @@ def unwrap_partial(function: Any) -> Any:
     return function
 
 
+def receiver_name(function: Any) -> str | None:
+    """``self`` or ``cls``, if the function was defined in a class and takes that first."""
+    if not inspect.isfunction(function) or function.__qualname__.rpartition(".")[0][-1:] in ("", ">"):
+        return None
+    first = next(iter(inspect.signature(function).parameters), None)
+    return first if first in ("self", "cls") else None
+
+
 def is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(unwrap_partial(function)).__call__)
 

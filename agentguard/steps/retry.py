@@ -1,5 +1,6 @@
 """Retries. tenacity is entered only after a first failure, so a call that succeeds never pays for it."""
 
+import os
 import random
 from collections.abc import Awaitable, Callable
 from math import inf
@@ -50,13 +51,15 @@ class Retries:
             with trial:
                 if trial.retry_state.attempt_number == 1:
                     raise error
-                return await self._again()
+                result = await self._again()
+                self._spec.allowance.balance += self.attempt.number - 2  # The failed retries were no outage.
+                return result
         raise AssertionError("tenacity either raises or lets an attempt return")
 
     def _worth_retrying(self, error: BaseException) -> bool:
         if not isinstance(error, Exception) or not self.attempt.repeatable:
             return False
-        if any(isinstance(leaf, _NEVER) or getattr(leaf, _EXHAUSTED, False) for leaf in leaves(error)):
+        if any(isinstance(leaf, _NEVER) or self._exhausted_inside(leaf) for leaf in leaves(error)):
             return False
         outer = self.attempt.outer
         self._error = error
@@ -83,11 +86,17 @@ class Retries:
         return stop
 
     def _give_up(self) -> None:
-        # Past a frozen dataclass's guard, as some errors are one.
-        vars(self._error)[_EXHAUSTED] = True
+        # The mark says where, as the same error object may be raised again by an unrelated call.
+        around = [budget.identity for budget in self.attempt.outer.lineage()] if self.attempt.outer else []
+        vars(self._error)[_EXHAUSTED] = os.getpid(), around  # vars() passes a frozen dataclass's guard.
+
+    def _exhausted_inside(self, error: BaseException) -> bool:
+        mark, scope = getattr(error, _EXHAUSTED, None), self.attempt.scope
+        return mark is not None and scope is not None and (mark[0] != os.getpid() or scope.identity in mark[1])
 
     async def _sleep(self, seconds: float) -> None:
         attempt, error = self.attempt, self._error
+        attempt.superseded = True
         attempt_ended(attempt, "retry", error)
         emit(Retry(attempt.path, attempt.number, seconds, error))
         await anyio.sleep(seconds)

@@ -1,8 +1,11 @@
 import asyncio
+import contextlib
+import gc
 import math
 import pickle
 import threading
 import time
+import weakref
 from datetime import timedelta
 
 import anyio
@@ -406,3 +409,66 @@ def test_an_asyncio_timeout_that_fires_at_the_same_moment_leaks_no_cancellation(
 
     with pytest.raises(TimeoutError):
         asyncio.run(main())
+
+
+@virtual
+async def test_gather_that_returns_exceptions_still_ends_in_the_error():
+    nap = ag.step(anyio.sleep)
+    with pytest.raises(ag.BudgetExceeded), ag.budget(1):
+        await asyncio.gather(nap(9), nap(0), return_exceptions=True)
+
+
+def test_a_cancellation_swallowed_after_an_overrun_still_ends_in_the_error():
+    async def main():
+        with ag.budget(0.3):
+            with ag.budget(name="blocks"):
+                time.sleep(0.3)
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(60)
+
+    with pytest.raises(ag.BudgetExceeded):
+        asyncio.run(main())
+
+
+def test_check_sees_an_idle_limit_while_the_loop_is_blocked():
+    async def main():
+        with ag.budget(60, idle=0.05):
+            while True:
+                ag.check()
+
+    with pytest.raises(ag.BudgetExceeded, match="idle"):
+        asyncio.run(main())
+
+
+@virtual
+async def test_a_long_lived_budget_keeps_nothing_of_the_tasks_that_outlived_their_own():
+    async def child():
+        with ag.budget():
+            await anyio.sleep(5)
+
+    with ag.budget(idle=100):
+        with ag.budget() as inner:
+            task = asyncio.create_task(child())
+            await anyio.sleep(1)
+        await task
+        left = weakref.ref(inner)
+        del inner, task
+        await anyio.sleep(1)
+        gc.collect()
+        assert left() is None
+
+
+@virtual
+async def test_the_virtual_clock_moves_while_a_task_group_cleans_up_and_waits_for_anyio_threads():
+    async def child():
+        try:
+            await asyncio.sleep(100)
+        finally:
+            await asyncio.sleep(2)
+
+    with ag.budget(1, optional=True):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(child())
+    assert anyio.current_time() == pytest.approx(3, abs=0.02)
+    with ag.budget(60):
+        await anyio.to_thread.run_sync(time.sleep, 0.05)

@@ -261,3 +261,12 @@ async def test_a_failing_subscriber_does_not_fail_the_work(events):
     with ag.subscribe(lambda event: 1 / 0):
         assert await flaky() == "ok"
     assert kinds(events) == ["retry"]
+
+
+@virtual
+async def test_an_error_object_that_is_raised_again_is_retried_again():
+    flaky, times = failing(*[ConnectionError()] * 8)
+    for _ in range(2):
+        with pytest.raises(ConnectionError):
+            await flaky()
+    assert len(times) == 8

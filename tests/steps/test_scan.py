@@ -1,3 +1,4 @@
+import asyncio
 import functools
 import itertools
 
@@ -96,3 +97,23 @@ async def test_the_time_of_every_item_is_accounted_for():
     with ag.budget(name="scan") as scope:
         await ag.scan(wait, [1, 2, 3, 4], concurrency=4)
     assert str(scope.timings) == "scan 4 s\n└─ wait 10 s (4 calls)"
+
+
+@virtual
+async def test_an_item_that_meets_a_cancelled_future_fails_alone():
+    async def fetch(item):
+        if item == 1:
+            shared = asyncio.Future()
+            shared.cancel()
+            await shared
+
+    result = await ag.scan(fetch, range(10), concurrency=2)
+    assert (len(result.done), [item for item, _ in result.failed]) == (9, [1])
+
+
+def test_ctrl_c_on_trio_is_not_wrapped_in_a_group():
+    async def interrupted(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_really("trio", lambda: ag.scan(interrupted, [1]))

@@ -57,7 +57,7 @@ async def test_methods_are_steps_with_variants():
     assert list(inspect.signature(client.get).parameters) == ["path"]
     assert await client.get("/x") == await Client.get(client, "/x") == "a/x"
     assert await client.get.with_options(timeout=1)("/x") == "no a"
-    assert await Client.kind() == "Client"
+    assert await Client.kind.with_options(timeout=1)() == "Client"
 
 
 @virtual
