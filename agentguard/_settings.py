@@ -46,6 +46,11 @@ def _path(option: str, value: object) -> None:
         raise TypeError(f"{option} must be a path, not {type(value).__name__}")
 
 
+def _probe(option: str, value: object) -> None:
+    if value is not None:
+        _options.function(option, value)
+
+
 def _ratio(option: str, value: object) -> None:
     if _options.number(option, value) <= 1:
         raise ValueError(f"{option} must be above 1, not {value!r}")
@@ -57,7 +62,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "shadow": _options.flag,
     "retrain": _options.flag,
     "model": _path,
-    "gpu_probe": lambda option, value: value is None or _options.function(option, value),
+    "gpu_probe": _probe,
     "max_stray_threads": _options.count,
     "alert_timeout_rate": _options.fraction,
     "alert_false_kill_rate": _options.fraction,

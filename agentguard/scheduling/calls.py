@@ -144,7 +144,7 @@ class _Claimed(Identifier):
     def __init__(self, identity: Identity, key: bytes) -> None:
         self.identity, self._key = identity, key
 
-    def enter(self, branch: Branch, args: tuple[Any, ...], kwargs: dict[str, Any], distinct: bool, stage: str) -> Entry:
+    def enter(self, branch: Branch, args: tuple[Any, ...], kwargs: dict[str, Any], stage: str, cause: object) -> Entry:
         branch.journal.check_open()
         return Entry(branch, self.identity, self._key, self._key, True, stage)
 
@@ -153,9 +153,12 @@ class _OwnBranch(Branch):
     """Where one node's calls are counted, so that a step which serves many nodes never mixes them up."""
 
     def __init__(self, parent: Entry | None, key: bytes, outer: Branch, doubted: bool) -> None:
-        super().__init__(outer.journal, parent, key, key)
+        super().__init__(outer.journal, parent, key)
         self._doubted = doubted
         self.effects: list[Entry] = []
+
+    def scope(self) -> bytes:
+        return self.key
 
     def call(
         self, identity: Identity, arguments: bytes, owner: tuple[object, object] | None, distinct: bool, stage: str

@@ -48,7 +48,7 @@ def warn_of(path: str, promise: Promise | None) -> bool:
 
 def scratch_copy(branch: Branch) -> Branch:
     """A place to work out the keys that calls would get, without counting them as made."""
-    copy = Branch(branch.journal, branch.entry, branch.key, branch.scope)
+    copy = Branch(branch.journal, branch.entry, branch.key)
     copy.counts = branch.counts.copy()
     return copy
 
@@ -96,7 +96,7 @@ class ScanOutlook:
         for place, item in enumerate(self._items):
             _, args, kwargs = _as_called(self._step, (item,), {})
             try:
-                found = results.get(identifier.enter(branch, args, kwargs, True, "").key)
+                found = results.get(identifier.enter(branch, args, kwargs, "", None).key)
             except CheckpointError:
                 continue  # The item's own call will say so.
             if found is not None and found[0] == FINAL:
