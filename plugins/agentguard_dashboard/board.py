@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from agentguard import AgentGuardError
 from agentguard.prediction import live
-from agentguard.prediction.history import FalseKills, Table, attempts, find_false_kills
+from agentguard.prediction.history import FalseKills, Floats, Table, attempts, find_false_kills
 from agentguard.stores import Store
 from agentguard_dashboard.overview import overview
 from agentguard_dashboard.run_list import RunList
@@ -55,7 +55,7 @@ class Board:
             "task": lambda: self._task(period, name),
             "model": self._model,
             "runs": self._runs.view,
-            "run": lambda: run_view(self._store, name),
+            "run": lambda: self._run(name),
         }
         if view not in views:
             raise LookupError("there is no such view")
@@ -74,7 +74,7 @@ class Board:
             "model": _or_error(self._model),
             "runs": runs,
             "task": [[task, task_view(reading.window(period), task)] for task in tasks],
-            "run": [[run["id"], _or_error(run_view, self._store, run["id"])] for run in runs["runs"][:REPORTED_RUNS]],
+            "run": [[run["id"], _or_error(self._run, run["id"])] for run in runs["runs"][:REPORTED_RUNS]],
         }
 
     def _current(self) -> _Reading:
@@ -96,6 +96,15 @@ class Board:
     def _task(self, period: str, name: str) -> Json:
         with self._lock:
             return task_view((self._reading or self._current()).window(period), name)
+
+    def _run(self, run_id: str) -> Json:
+        return run_view(self._store, run_id, self._durations)
+
+    def _durations(self, task: str) -> Floats:
+        with self._lock:
+            table = self._current().table
+            finished = table.labels("task").among(task) & table.labels("outcome").among("ok", "error")
+            return table.numbers("duration")[finished][-1000:]
 
     def _model(self) -> Json:
         state = live.state(self._store)

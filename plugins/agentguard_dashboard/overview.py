@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import numpy as np
 
-from agentguard.prediction.history import Mask, TaskSummary, alert_thresholds, list_timeouts, summarize
+from agentguard.prediction.history import Labels, Mask, TaskSummary, alert_thresholds, list_timeouts, summarize
 from agentguard_dashboard.capacity import load, pools
 from agentguard_dashboard.window import Json, Window, count, listed
 
@@ -48,9 +48,11 @@ def _badness(task: TaskSummary) -> tuple[float, ...]:
 
 
 def _stages(window: Window) -> Json:
-    """Where the time went, and what cut work short. Imported history has no stages, so there it is told by task."""
-    by = "stage" if (window.rows & ~window.where("stage", "")).any() else "task"
-    labels = window.table.labels(by)
+    """Where the time went, and what cut work short. What has no stage, such as imported history, goes by task."""
+    stages, tasks = window.table.labels("stage"), window.table.labels("task")
+    staged = ~stages.among("")
+    codes = np.where(staged, stages.codes, tasks.codes.astype(np.intp) + len(stages.names))
+    labels = Labels(stages.names + tasks.names, codes)
     idle, stalled = window.where("cause", "idle"), window.where("cause", "stalled")
     parent = window.where("cause", "parent")
     causes = {
@@ -68,6 +70,7 @@ def _stages(window: Window) -> Json:
     def describe(code: int) -> Json:
         return {
             "name": labels.names[code],
+            "is_task": bool(code >= len(stages.names)),
             "attempts": int(attempts[code]),
             "seconds": float(seconds[code]),
             "lost": float(lost[code]),
@@ -76,8 +79,8 @@ def _stages(window: Window) -> Json:
         }
 
     return {
-        "by": by,
-        "longest": [describe(code) for code in np.argsort(-seconds)[:_MOST_STAGES] if attempts[code]],
+        "by": "stage" if (staged & window.rows).any() else "task",
+        "longest": [describe(code) for code in np.lexsort([-attempts, -seconds])[:_MOST_STAGES] if attempts[code]],
         "most_cut": [describe(code) for code in np.argsort(-all_cuts)[:_MOST_STAGES] if all_cuts[code]],
     }
 

@@ -10,7 +10,7 @@ from types import ModuleType
 
 from agentguard import needs_extra
 
-_SCRIPTS = ("format", "elements", "charts", "overview", "limits", "capacity", "runs", "app")
+_SCRIPTS = ("format", "elements", "charts", "overview", "limits", "capacity", "runs", "plans", "app")
 
 
 def _static(name: str) -> str:

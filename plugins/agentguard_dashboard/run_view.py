@@ -1,7 +1,12 @@
 """One run: its stages, its timeline and its plans."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import cache
 
+import numpy as np
+
+from agentguard.prediction.history import Floats
 from agentguard.runs import inspect_run
 from agentguard.stores import Store
 from agentguard_dashboard.plans import plans_of
@@ -11,20 +16,23 @@ from agentguard_dashboard.window import Json
 
 MOST_BARS = 120
 _MOST_STAGES = 12
+_LEAST_RUNS = 5
 
 
-def run_view(store: Store, run_id: str) -> Json:
+def run_view(store: Store, run_id: str, durations: Callable[[str], Floats]) -> Json:
+    """``durations`` gives the seconds of a task's latest finished runs."""
     if not run_id or store.entry(run_id) is None:
         raise LookupError("there is no such run; finished runs are kept for 7 days")
     run = inspect_run(run_id, store=store)
     clock = RunClock(run)
     bars = bars_of(run, clock)
+    durations = cache(durations)
     return describe_run(run) | {
         "resumed_at": clock.offsets[1:-1][-20:],
         "trace_id": next((session.trace_id for session in run.sessions if session.trace_id), None),
         "unsettled": [{"id": call.id, "name": call.name} for call in run.unsettled[:20]],
         "stages": _stages(bars),
-        "bars": [_bar(bar) for bar in _most_telling(bars)],
+        "bars": [_bar(bar, durations) for bar in _most_telling(bars)],
         "plans": plans_of(run, clock),
     }
 
@@ -48,7 +56,7 @@ def _stages(bars: list[Bar]) -> list[Json]:
 
 
 def _most_telling(bars: list[Bar]) -> list[Bar]:
-    """Of a long run, keep the calls that went wrong, lay on the critical path or took longest, and those around them."""
+    """Keep the calls that went wrong, lay on the critical path or took longest, and those around them."""
     by_id = {bar.call.id: bar for bar in bars}
     troubled = sorted((bar for bar in bars if bar.call.outcome != "ok"), key=lambda bar: bar.start - bar.end)
     kept: set[Bar] = set()
@@ -62,6 +70,16 @@ def _most_telling(bars: list[Bar]) -> list[Bar]:
     return [bar for bar in bars if bar in kept]
 
 
-def _bar(bar: Bar) -> Json:
+def _eta(bar: Bar, durations: Floats) -> list[float] | None:
+    """When a running call should end (p5, p50 and p95), going by the runs that had also lasted this long."""
+    elapsed = bar.end - bar.start
+    longer = durations[durations > elapsed]
+    if len(longer) < _LEAST_RUNS:
+        return None
+    return [bar.start + float(seconds) for seconds in np.quantile(longer, [0.05, 0.5, 0.95])]
+
+
+def _bar(bar: Bar, durations: Callable[[str], Floats]) -> Json:
     told = {field: getattr(bar.call, field) for field in ("name", "stage", "outcome", "attempts", "error_type")}
+    told["eta"] = _eta(bar, durations(bar.call.name)) if bar.call.outcome == "running" else None
     return told | {"start": bar.start, "end": bar.end, "depth": bar.depth, "critical": bar.critical}

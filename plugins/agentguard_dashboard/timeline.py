@@ -26,9 +26,12 @@ class RunClock:
         self.offsets = [0.0, *accumulate(lengths)]
         self.total = self.offsets[-1]
 
+    def session_at(self, moment: float) -> int:
+        return max(0, bisect_right(self._starts, moment) - 1)
+
     def at(self, moment: float, session: int | None = None) -> float:
         if session is None:
-            session = max(0, bisect_right(self._starts, moment) - 1)
+            session = self.session_at(moment)
         return self.offsets[session] + max(0.0, moment - self._starts[session])
 
 

@@ -38,7 +38,7 @@ class Window:
         return self.rows & self.table.labels(field).among(*values)
 
     def bucket_of(self, moments: Floats) -> Indexes:
-        places = ((moments - self.edges[0]) / self.step).astype(np.intp)
+        places: Indexes = ((moments - self.edges[0]) / self.step).astype(np.intp)
         return places.clip(0, len(self.edges) - 2)
 
     @cached_property

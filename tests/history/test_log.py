@@ -1,3 +1,4 @@
+import base64
 import math
 import random
 import threading
@@ -265,3 +266,16 @@ def test_a_forked_worker_writes_its_own_rows_and_not_its_parents(shared):
     """
     assert finish(python(source, shared.url)) == "['child']\n"
     assert [each.task for each in stored(shared)] == ["parent", "child"]
+
+
+def test_a_segment_of_format_1_can_be_read(store):
+    written = (
+        "AYfwazuUAQKRkgUH3gAVqnN0YXJ0ZWRfYXSUwKFkwsQQAAAAoANg2kEAAECgA2DaQaR0YXNrlJKkc2Nhbqbmiavmj4+hQsLEAgABqGR1cmF0"
+        "aW9ulMChZMLECAAAAAAAAPA/p291dGNvbWWUkqJva6d0aW1lb3V0oULCxAIAAaZ0ZW5hbnSUkqF0wKFCwsQCAAGkc2l6ZZTAoWTCxAgAAAAA"
+        "AAD4f6hmZWF0dXJlc5SSxAyBoW7LP/AAAAAAAADAoULCxAIAAaVsaW1pdJTAoWTCxBAAAAAAAAD4fwAAAAAAAPA/pWNhdXNllJGgoULCxAEA"
+        "pmFjdGlvbpSRoKFCwsQBAKVzdGFnZZSRoKFCwsQBAKdhdHRlbXB0lMChZMLECAAAAAAAAPA/pnJ1bl9pZJSRwKFCwsQBAKhwcmlvcml0eZTA"
+        "oWTCxAgAAAAAAAAAAKRsb2FklMChZMLECAAAAAAAAPh/o3A1MJTAoWTCxAgAAAAAAAD4f6NwOTWUwKFkwsQIAAAAAAAA+H+mc291cmNllJGg"
+        "oULCxAEApHBvb2yUkcChQsLEAQCmd2FpdGVklMChZMLECAAAAAAAAAAApmhlZGdlZJTAoWTCxAgAAAAAAAAAAA=="
+    )
+    store.put_blob("history/1/rows/01770000000000000-2-abc", base64.b64decode(written))
+    assert stored(store) == [row(0, tenant="t", features={"n": 1}), row(1, "扫描", outcome="timeout", limit=1)]

@@ -5,7 +5,7 @@ import re
 from datetime import UTC, datetime
 from urllib.parse import quote, unquote
 
-from agentguard.prediction.history.rows import OUTCOMES
+from agentguard.prediction.history.rows import LONGEST, OUTCOMES
 
 FEATURE_PREFIX = "f_"
 
@@ -43,8 +43,8 @@ def _number(cell: str) -> float:
 
 def seconds(cell: str) -> float:
     value = _number(cell)
-    if not 0 <= value < math.inf:
-        raise ValueError("it must be a finite number of seconds, zero or more")
+    if not 0 <= value < LONGEST:
+        raise ValueError(f"it must be a number of seconds, from zero to {LONGEST:g}")
     return value
 
 

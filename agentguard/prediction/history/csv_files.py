@@ -37,7 +37,8 @@ LAYOUT: dict[str, tuple[str, Callable[[str], Any]]] = {
 """For each CSV column: the field it fills, and how a cell is read."""
 
 _REQUIRED = ("started_at", "task", "duration_s")
-_BATCH = 16_384
+_CHUNK = 512  # few enough records to stay in the processor's cache
+_CHUNKS_IN_BATCH = 32
 _TITLE_LINES = 20
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 _THOUSANDS_POINT = re.compile(r"[1-9]\d{0,2}\.\d{3}")
@@ -49,15 +50,22 @@ def read_csv(first: str, number: int, text: IO[str]) -> Iterator[Columns]:
     """Read a file whose line ``number``, ``first``, has already been taken from ``text``."""
     lines = chain([first], iter(partial(text.readline, LONGEST_LINE), ""))
     header_line, delimiter, names = _find_header(lines, number)
-    for batch, (records, numbers) in enumerate(_records(lines, header_line, delimiter, len(names))):
-        table = dict(zip(names, zip(*records, strict=True), strict=True))
-        columns = _parse(table, numbers, decimal_comma=delimiter == ";")
-        if batch == 0 and all(_SPREADSHEET_DAYS[0] <= at < _SPREADSHEET_DAYS[1] for at in columns["started_at"]):
-            raise ValueError(
-                f"line {numbers[0]}: started_at is {table['started_at'][0]!r}, which looks like a spreadsheet's "
-                "day number: format the column as ISO 8601 (2026-02-04T15:30:00Z)"
-            )
-        yield columns
+    chunks = _records(lines, header_line, delimiter, len(names))
+    checked = False
+    while True:
+        batch: dict[str, list[Any]] = {name: [] for name in names if name}
+        for records, numbers in islice(chunks, _CHUNKS_IN_BATCH):
+            table = dict(zip(names, zip(*records, strict=True), strict=True))
+            _parse(table, numbers, batch, decimal_comma=delimiter == ";")
+            if not checked and all(_SPREADSHEET_DAYS[0] <= at < _SPREADSHEET_DAYS[1] for at in batch["started_at"]):
+                raise ValueError(
+                    f"line {numbers[0]}: started_at is {table['started_at'][0]!r}, which looks like a spreadsheet's "
+                    "day number: format the column as ISO 8601 (2026-02-04T15:30:00Z)"
+                )
+            checked = True
+        if not batch["task"]:
+            return
+        yield _as_fields(batch)
 
 
 def _column_name(heading: str) -> str:
@@ -94,7 +102,7 @@ def _find_header(lines: Iterator[str], start: int) -> tuple[int, str, list[str]]
 def _records(
     lines: Iterator[str], header_line: int, delimiter: str, width: int
 ) -> Iterator[tuple[list[list[str]], list[int]]]:
-    """Yield batches of records, with the line on which each starts."""
+    """Yield chunks of records, with the line on which each starts."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     records: list[list[str]] = []
     numbers: list[int] = []
@@ -110,7 +118,7 @@ def _records(
                     del record[width:]
                 records.append(record)
                 numbers.append(number)
-                if len(records) == _BATCH:
+                if len(records) == _CHUNK:
                     yield records, numbers
                     records, numbers = [], []
             number = header_line + reader.line_num + 1
@@ -122,13 +130,13 @@ def _records(
         raise ValueError(f"line {number}: {problem}")
 
 
-def _parse(table: Mapping[str, Sequence[str]], numbers: list[int], *, decimal_comma: bool) -> Columns:
-    columns = {field: [default] * len(numbers) for field, default in HistoryRow._field_defaults.items()}
-    features = {}
+def _parse(
+    table: Mapping[str, Sequence[str]], numbers: list[int], batch: dict[str, list[Any]], *, decimal_comma: bool
+) -> None:
+    """Add a chunk's values to the batch, reading each distinct cell once."""
     problems = []
-    for name, spelled in table.items():
-        if not name:
-            continue
+    for name, column in batch.items():
+        spelled = table[name]
         field, read = LAYOUT.get(name, ("features", cells.feature))
         if decimal_comma and read is not cells.text:
             read = partial(_with_decimal_comma, read, any(map(_DECIMAL_POINT.fullmatch, spelled)))
@@ -142,13 +150,15 @@ def _parse(table: Mapping[str, Sequence[str]], numbers: list[int], *, decimal_co
         except ValueError as error:
             shown = repr(cell[:60]) if cell.strip() else "empty"
             problems.append((numbers[spelled.index(cell)], f"{name} is {shown}: {error}"))
-        if field == "features":
-            features[cells.feature_name(name)] = list(map(values.__getitem__, spelled))
-        else:
-            columns[field] = list(map(values.__getitem__, spelled))
+        column += map(values.__getitem__, spelled)
     if problems:
         raise ValueError("line {}: {}".format(*min(problems)))
-    if features:
+
+
+def _as_fields(batch: dict[str, list[Any]]) -> Columns:
+    columns = {field: [default] * len(batch["task"]) for field, default in HistoryRow._field_defaults.items()}
+    columns |= {LAYOUT[name][0]: values for name, values in batch.items() if name in LAYOUT}
+    if features := {cells.feature_name(name): values for name, values in batch.items() if name not in LAYOUT}:
         columns["features"] = _feature_maps(features)
     return columns
 

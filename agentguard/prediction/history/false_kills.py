@@ -11,7 +11,7 @@ import numpy as np
 from agentguard import _options
 from agentguard.prediction.history import archive, segments
 from agentguard.prediction.history.arrays import Indexes, Mask
-from agentguard.prediction.history.rows import FALSE_KILL, FINISHED, HistoryRow, as_columns
+from agentguard.prediction.history.rows import FALSE_KILL, FINISHED, LONGEST, HistoryRow, as_columns
 from agentguard.prediction.history.table import Table
 from agentguard.stores.protocol import Store
 
@@ -124,7 +124,7 @@ def mark_false_kill(store: Store, timeout_id: str, *, took: _options.Seconds | N
     index = indexes[ids.index(timeout_id)]
     (row,) = table.rows(np.array([index]))
     needed = row.duration * ASSUMED_OVERRUN if took is None else _options.seconds("took", took)
-    if not row.duration <= needed < np.inf:
+    if not row.duration <= needed < LONGEST:
         raise ValueError(f"took must be finite, and at least the {row.duration:g} s after which the run was cut")
     if _marked(table)[index]:
         return False

@@ -44,6 +44,8 @@ Columns = Mapping[str, Sequence[Any]]
 """Many rows: for each field of ``HistoryRow``, its values."""
 
 OUTCOMES = ("ok", "error", "timeout", "cancelled")
+LONGEST = 1e10
+"""No run lasts this many seconds, which is three centuries."""
 FINISHED = ("ok", "error")
 FALSE_KILL = "false_kill"
 """The ``cause`` of a row that corrects a timeout: the run was healthy, and was cut after ``limit`` seconds."""

@@ -1,25 +1,25 @@
 """Read history from traces: Jaeger JSON, OTLP JSON, or either with one document a line."""
 
 import json
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, islice
 from typing import IO, Any
 
-from agentguard.prediction.history.rows import OUTCOMES, Columns, HistoryRow, as_columns
+from agentguard.prediction.history.rows import LONGEST, Columns, as_columns
+from agentguard.prediction.history.span_rows import OWN_OUTCOMES, Span, SpanRows
 from agentguard.telemetry import conventions
 
 LARGEST_DOCUMENT = 256 << 20
 _BATCH = 16_384
-_TIMEOUT_WORDS = ("timeout", "timedout", "deadline", "budgetexceeded")
 
-Span = dict[str, Any]
+Raw = dict[str, Any]
 
 
 def read_traces(first: str, number: int, text: IO[str]) -> Iterator[Columns]:
     """Read a file of which ``first``, the start of line ``number``, has already been taken from ``text``."""
-    rows = chain.from_iterable(_rows(*document) for document in _documents(first, number, text))
+    convert = SpanRows()
+    rows = chain.from_iterable(convert.of(list(_read(*document))) for document in _documents(first, number, text))
     while batch := list(islice(rows, _BATCH)):
         yield as_columns(batch)
 
@@ -52,7 +52,7 @@ def _loads(source: str, number: int) -> Any:
         raise ValueError(f"line {number}: the JSON is nested too deeply") from None
 
 
-def _rows(document: Any, source: str, number: int) -> Iterator[HistoryRow]:
+def _read(document: Any, source: str, number: int) -> Iterator[Span]:
     try:
         spans = [span for part in (document if isinstance(document, list) else [document]) for span in _spans(part)]
     except (KeyError, TypeError, AttributeError):
@@ -61,17 +61,15 @@ def _rows(document: Any, source: str, number: int) -> Iterator[HistoryRow]:
         ) from None
     for read, span in spans:
         try:
-            row = read(span)
+            yield read(span)
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             span_id = str(span.get("spanID") or span.get("spanId") or span.get("span_id") or "")
             line = number + source.count("\n", 0, max(0, source.find(f'"{span_id}"') if span_id else 0))
             problem = f"has no {error.args[0]}" if isinstance(error, KeyError) else f"cannot be read: {error}"
             raise ValueError(f"line {line}: span {span_id or 'without an id'} {problem}") from None
-        if row is not None:
-            yield row
 
 
-def _spans(document: Any) -> Iterator[tuple[Callable[[Span], HistoryRow | None], Span]]:
+def _spans(document: Any) -> Iterator[tuple[Callable[[Raw], Span], Raw]]:
     document = document.get("result", document)  # Jaeger's v3 API wraps OTLP
     if "data" in document or "spans" in document:
         for trace in document.get("data", [document]) or []:
@@ -82,39 +80,30 @@ def _spans(document: Any) -> Iterator[tuple[Callable[[Span], HistoryRow | None],
             yield from ((_otlp, {**span}) for span in scope.get("spans") or [])
 
 
-def _jaeger(span: Span) -> HistoryRow | None:
-    tags = {tag["key"]: tag.get("value") for tag in span.get("tags") or []}
+def _jaeger(raw: Raw) -> Span:
+    tags = {tag["key"]: tag.get("value") for tag in raw.get("tags") or []}
     failed = tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR"
-    return _row(span["operationName"], float(span["startTime"]) / 1e6, float(span["duration"]) / 1e6, tags, failed)
+    parent = next((reference.get("spanID") for reference in raw.get("references") or []), "")
+    times = float(raw["startTime"]) / 1e6, float(raw["duration"]) / 1e6
+    return _checked(Span(str(raw.get("spanID")), str(parent), raw["operationName"], *times, failed, tags, None))
 
 
-def _otlp(span: Span) -> HistoryRow | None:
-    tags = {tag["key"]: next(iter((tag.get("value") or {}).values()), None) for tag in span.get("attributes") or []}
-    failed = (span.get("status") or {}).get("code") in (2, "2", "STATUS_CODE_ERROR")
-    start, end = int(span["startTimeUnixNano"]), int(span["endTimeUnixNano"])
-    return _row(span["name"], start / 10**9, (end - start) / 10**9, tags, failed)
+def _otlp(raw: Raw) -> Span:
+    tags = {tag["key"]: next(iter((tag.get("value") or {}).values()), None) for tag in raw.get("attributes") or []}
+    failed = (raw.get("status") or {}).get("code") in (2, "2", "STATUS_CODE_ERROR")
+    start, end = int(raw["startTimeUnixNano"]), int(raw["endTimeUnixNano"])
+    times = start / 10**9, (end - start) / 10**9
+    return _checked(Span(str(raw.get("spanId")), str(raw.get("parentSpanId")), raw["name"], *times, failed, tags, None))
 
 
-def _row(name: object, started_at: float, duration: float, tags: dict[str, Any], failed: bool) -> HistoryRow | None:
-    if not isinstance(name, str) or not name:
-        raise ValueError(f"its name is {name!r}")
-    if not 0 <= started_at < 1e11:
+def _checked(span: Span) -> Span:
+    if not isinstance(span.name, str) or not span.name:
+        raise ValueError(f"its name is {span.name!r}")
+    if not 0 <= span.started_at < 1e11:
         raise ValueError("its start is not a time")
-    if not 0 <= duration < math.inf:
-        raise ValueError(f"it lasts {duration} seconds")
-    timed_out = any(word in str(tags.get(conventions.ERROR_TYPE, "")).lower() for word in _TIMEOUT_WORDS)
-    name = name.removeprefix(conventions.TOOL_SPAN_PREFIX) or name
-    outcome = tags.get(conventions.OUTCOME)
-    if outcome is None:
-        timed_out = timed_out or str(tags.get("rpc.grpc.status_code")) in ("4", "DEADLINE_EXCEEDED")
-        return HistoryRow(started_at, name, duration, "timeout" if timed_out else "error" if failed else "ok")
-    if outcome == "replayed":
-        return None
-    action = ""
-    if outcome == "degraded":
-        # The real work did not finish, so its time is a lower bound.
-        outcome, action = "timeout" if timed_out else "cancelled", "fallback"
-    if outcome not in OUTCOMES:
-        raise ValueError(f"its {conventions.OUTCOME} is {outcome!r}")
-    limit = tags.get(conventions.LIMIT)
-    return HistoryRow(started_at, name, duration, outcome, limit=None if limit is None else float(limit), action=action)
+    if not 0 <= span.duration < LONGEST:
+        raise ValueError(f"it lasts {span.duration} seconds")
+    if span.tags.get(conventions.OUTCOME, "ok") not in OWN_OUTCOMES:
+        raise ValueError(f"its {conventions.OUTCOME} is {span.tags[conventions.OUTCOME]!r}")
+    limit = span.tags.get(conventions.LIMIT)
+    return span if limit is None else span._replace(limit=float(limit))

@@ -84,7 +84,7 @@ function predictedAndActual({ points, recorded, attempts }) {
   const layout = { hovermode: "closest", yaxis: logSecondsAxis([...points.seconds, ...smooth(points.limit), ...smooth(points.p95)]) };
   const about = joined([
     recorded ? "The lines follow the typical prediction; hover over an attempt for its own" : "No predictions were recorded, so the band comes from the 100 runs before each attempt",
-    x.length < attempts && `${number(x.length)} of ${number(attempts)} attempts shown, timeouts first`,
+    x.length < attempts && `${number(x.length)} of ${number(attempts)} shown, favouring timeouts`,
   ]);
   return card("", "Predicted against actual", about, chart("actual", "Durations, predictions and limits over time", traces, layout, ".tall"),
     legend([...actual.map((trace) => [trace.name, trace.meta]), ["p50 to p95", "green"], ...(limited ? [["Limit", "amber"]] : [])]));
@@ -99,7 +99,7 @@ function calibration({ points }) {
   const ends = xaxis.range.map((power) => 10 ** power);
   const upper = ends.map((end) => end * ratios[ratios.length >> 1]);
   const traces = [...interval(ends, ends, upper), ...dots(points, points.p50)];
-  const layout = { hovermode: "closest", xaxis: { ...xaxis, title: { text: "Predicted p50", standoff: 6, font: { size: 12 } } }, yaxis: logSecondsAxis([...points.seconds, ...ends]) };
+  const layout = { hovermode: "closest", xaxis: { ...xaxis, title: { text: "Predicted p50", standoff: 6, font: { size: 12 } } }, yaxis: logSecondsAxis(traces.flatMap((trace) => trace.y)) };
   return card(".half", "Accuracy", about, chart("accuracy", "Actual against predicted durations", traces, layout));
 }
 

@@ -34,12 +34,11 @@ function answer(question, hue, headline, ...detail) {
   return el("section.card.third.answer", tone(hue), { "aria-label": question }, el("h2", question), el("strong", headline), el("p", detail));
 }
 
-const stageLabel = (summary, stage) =>
-  summary.stages.by === "task" ? link("limits", stage.name) : named(stageName(stage.name));
+const stageLabel = (stage) => (stage.is_task ? link("limits", stage.name) : named(stage.name));
 
 function whereAnswer(summary) {
   const [top] = summary.stages.longest;
-  const headline = [stageLabel(summary, top), ` took ${percent(summary.seconds ? top.seconds / summary.seconds : 1)}`];
+  const headline = [stageLabel(top), ` took ${percent(summary.seconds ? top.seconds / summary.seconds : 1)}`];
   const hangs = top.lost ? `${duration(top.lost)} of that was lost to hangs.` : "None of that was lost to hangs.";
   return answer("Where did the time go?", "blue", headline, `${duration(top.seconds)} of ${duration(summary.seconds)} in all. ${hangs}`);
 }
@@ -114,12 +113,12 @@ function timeLost({ series, times: starts, lost, step }) {
 function timeByStage(summary) {
   const { by, longest } = summary.stages;
   const row = (stage) => share(
-    stageLabel(summary, stage),
+    stageLabel(stage),
     joined([duration(stage.seconds), stage.lost && `${duration(stage.lost)} hung`]),
     [[stage.seconds - stage.lost, "blue", "Working"], [stage.lost, "red", "Hung"]],
     longest[0].seconds,
   );
-  const about = by === "stage" ? "The time of all attempts in each budget, added up; a step's time includes the steps inside it" : "These attempts ran in no named budget, so there are no stages";
+  const about = by === "stage" ? "All attempts in each budget added up, also concurrent and nested ones" : "These attempts ran in no named budget, so there are no stages";
   return card(".half", `Time by ${by}`, about, longest.map(row), legend([["Working", "blue"], ["Hung", "red"]]));
 }
 
@@ -127,7 +126,7 @@ function causesByStage(summary) {
   const { by, most_cut: stages } = summary.stages;
   const cuts = (stage) => sum(Object.values(stage.causes));
   const row = (stage) => share(
-    stageLabel(summary, stage),
+    stageLabel(stage),
     `${number(cuts(stage))} of ${number(stage.attempts)}`,
     CAUSES.map(([cause, label, hue]) => [stage.causes[cause], hue, `${label}: ${number(stage.causes[cause])}`]),
     cuts(stages[0]),
@@ -190,7 +189,7 @@ function emptyPage({ overview: summary, runs }) {
     el("section.card", el("h1", "No history yet"),
       foot("Nothing has been recorded in ", el("code", summary.store), ". If your agent uses another store, name it with ", el("code", "--store URL"), "."),
       runs?.total > 0 && foot("It does hold ", el("a", { href: address({ page: "runs" }) }, plural(runs.total, "run")), ".")),
-    way("Import what you have", "CSV with started_at, task and duration_s, Jaeger JSON or OTLP JSON", "agentguard history import FILE"),
+    way("Import what you have", "Jaeger or OTLP JSON, or CSV with started_at, task and duration_s", "agentguard history import FILE"),
     way("Record every step", "Steps in a resumable run are recorded without this", "AGENTGUARD_HISTORY=1 python agent.py"),
     way("Let a limit be learned", "Its step is always recorded", "@ag.step(timeout=ag.learned(default=60))"),
   ];

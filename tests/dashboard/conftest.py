@@ -1,0 +1,24 @@
+import threading
+
+import pytest
+
+from agentguard_dashboard.board import Board
+from agentguard_dashboard.server import Server
+from tests.history.conftest import shared, store
+
+__all__ = ["shared", "store"]
+
+
+@pytest.fixture
+def serve():
+    servers = []
+
+    def start(store):
+        servers.append(Server(Board(store), 0))
+        threading.Thread(target=servers[-1].serve_forever, args=[0.02], daemon=True).start()
+        return servers[-1].url
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
