@@ -11,7 +11,6 @@ from agentguard.steps.options import Spec, StepOptions, receiver_name, unwrap_pa
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
-S = TypeVar("S")
 T = TypeVar("T")
 R = TypeVar("R", covariant=True)
 
@@ -28,13 +27,9 @@ class Step(Protocol[P, R]):
         """A variant with some options changed. None removes one."""
 
     @overload
-    def __get__(self: "Step[Concatenate[type[S], Q], T]", instance: S | None, owner: type[S], /) -> "Step[Q, T]": ...
-    @overload
     def __get__(self, instance: None, owner: type, /) -> Self: ...
     @overload
-    def __get__(self: "Step[Concatenate[S, Q], T]", instance: S, owner: type, /) -> "Step[Q, T]": ...
-    @overload
-    def __get__(self, instance: object, owner: type, /) -> Self: ...
+    def __get__(self: "Step[Concatenate[Any, Q], T]", instance: object, owner: type, /) -> "Step[Q, T]": ...
 
 
 class _Decorator(Protocol):
