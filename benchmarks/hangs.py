@@ -20,7 +20,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing import get_context
@@ -71,7 +71,7 @@ async def hanging_server() -> AsyncIterator[str]:
     """Serves /ok, /silent and /trickle on loopback."""
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(OSError, EOFError):
+        with closing(writer), suppress(OSError, EOFError, asyncio.CancelledError):
             path = (await reader.readuntil(b"\r\n\r\n")).split()[1]
             size = 1 if path == b"/ok" else int(HANG / 0.01)
             if path == b"/silent":
@@ -82,7 +82,6 @@ async def hanging_server() -> AsyncIterator[str]:
                     writer.write(b"x")
                     await writer.drain()
                     await asyncio.sleep(0.01)
-        writer.close()
 
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
         yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -15,6 +16,7 @@ from agentguard.budgets.clock import Clock
 from agentguard.isolation import trees
 from agentguard.isolation.surroundings import native, remove_folder
 from agentguard.isolation.trees import MARKS, Tree
+from agentguard.isolation.watcher import WITHDRAWN
 
 WATCHER_IDLE_SECONDS = 1.0
 
@@ -125,6 +127,12 @@ class Child:
         self.end(escaped=escaped)
         self.release()
 
+    def withdraw_folder(self) -> None:
+        """Make its folder's name vanish at once. Deleting what it holds may take long."""
+        with suppress(OSError):
+            os.rename(self.folder, self.folder + WITHDRAWN)
+            self.folder += WITHDRAWN
+
     def release(self) -> None:
         """Remove its folder and stop watching it."""
         if self.folder:
@@ -133,8 +141,10 @@ class Child:
         _watcher.tell(self.tree.mark, None)
 
 
-async def see_through(clock: Clock, work: Callable[[], object]) -> None:
-    """Wait for blocking clean-up, shielded. A native cancellation ends the wait, but not the work."""
+async def see_through(
+    clock: Clock, work: Callable[[], object], afterwards: Callable[[], object] = lambda: None
+) -> None:
+    """Wait for blocking ``work``, shielded, but not for ``afterwards``. A native cancellation ends only the wait."""
     done = clock.flag()
 
     def run() -> None:
@@ -142,12 +152,12 @@ async def see_through(clock: Clock, work: Callable[[], object]) -> None:
             work()
         finally:
             clock.call_soon(done.set)
+            afterwards()
 
     try:
         threading.Thread(target=run, name="agentguard-ending", daemon=True).start()
     except RuntimeError:  # No more threads are to be had.
-        work()
-        return
+        run()
     with clock.scope(shield=True), clock.real_work():
         await done.wait()
 

@@ -141,7 +141,7 @@ class _Ending:
 
 
 class _Ender:
-    """Ends all trees from one thread, so that a hundred that expire together need one census and not a hundred."""
+    """Ends all trees from one thread at a time, so that a hundred that expire together share a census."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -149,27 +149,32 @@ class _Ender:
         self._added = threading.Event()
         self._running = False
 
-    def add(self, endings: list[_Ending]) -> None:
+    def see_to(self, endings: list[_Ending]) -> None:
         with self._lock:
             self._endings += endings
             self._added.set()
             running, self._running = self._running, True
-        if not running:
+        # The first to come does the work, since each hand-over between threads makes its caller later.
+        if not running and self._run(until=endings):
             try:
                 threading.Thread(target=self._run, name="agentguard-ender", daemon=True).start()
             except RuntimeError:  # The interpreter is exiting, or no more threads are to be had.
                 self._run()
+        for ending in endings:
+            ending.done.wait()
 
-    def _run(self) -> None:
+    def _run(self, until: list[_Ending] | None = None) -> bool:
+        """Returns whether any endings are left."""
+        pause = 0.0
         while True:
             with self._lock:
                 self._endings = [each for each in self._endings if not each.done.is_set()]
-                endings = self._endings.copy()
-                if not endings:
-                    self._running = False
-                    return
-                self._added.clear()
-            self._added.wait(self._round(endings))
+                self._running = bool(self._endings)
+                if not self._running or (until and all(each.done.is_set() for each in until)):
+                    return self._running
+            self._added.wait(pause)
+            self._added.clear()
+            pause = self._round(self._endings.copy())
 
     def _round(self, endings: list[_Ending]) -> float:
         pauses = []
@@ -193,10 +198,7 @@ _ender = _Ender()
 
 def end(trees: Iterable[Tree], *, escaped: bool = True, reap: Callable[[], object] = lambda: None) -> None:
     """TERM, a grace, then KILL. Blocks until nothing is left. ``reap`` collects the root, if it is our child."""
-    endings = [_Ending(tree, escaped, reap) for tree in trees]
-    _ender.add(endings)
-    for ending in endings:
-        ending.done.wait()
+    _ender.see_to([_Ending(tree, escaped, reap) for tree in trees])
 
 
 def forget() -> None:

@@ -10,6 +10,9 @@ import os
 import sys
 import time
 
+WITHDRAWN = ".gone"
+"""Added to the name of a folder that is being deleted."""
+
 
 def main() -> None:
     watched: dict[str, tuple[float, int, str]] = {}
@@ -37,6 +40,7 @@ def main() -> None:
     for _, _, folder in watched.values():
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
+            shutil.rmtree(folder + WITHDRAWN, ignore_errors=True)
 
 
 if __name__ == "__main__":

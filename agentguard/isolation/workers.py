@@ -140,9 +140,9 @@ class _Call:
             reusable = answered and not writer.unsent and not (self._notices and self._notices.unsent)
             try:
                 if not reusable and can_wait:
-                    await see_through(clock, self._end_worker)
+                    await see_through(clock, self._end_worker, worker.child.release)
                 elif not reusable:
-                    self._end_worker()
+                    worker.child.close()
             finally:
                 self._hang_up(reader, reusable)
 
@@ -150,7 +150,7 @@ class _Call:
         self._worker.child.end()
         for mailbox in self._worker.mailboxes:
             mailbox.fetch()
-        self._worker.child.release()
+        self._worker.child.withdraw_folder()
 
     def _hang_up(self, reader: Reader, reusable: bool) -> None:
         worker = self._worker

@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import anyio
@@ -262,6 +263,7 @@ def test_one_watcher_serves_all_commands_and_is_replaced_if_killed():
         [first] = watchers()
         os.kill(first, signal.SIGKILL)
         eventually(lambda: watchers() and first not in watchers())
+        time.sleep(1)  # Nothing shows when the new one has been told what to watch.
     eventually(lambda: not any(map(is_running, commands)))
 
 

@@ -195,6 +195,8 @@ def test_a_hang_is_killed_with_its_children_and_scratch_folder(hang, every_loop)
     assert not psutil.pid_exists(worker)
     assert not is_running(child)
     assert not Path(folder).parent.exists()
+    home = Path(folder).parents[1]
+    eventually(lambda: not list(home.parent.glob(f"{home.name}*")))
 
 
 async def test_a_tool_that_swallows_cancellation_is_ended_by_its_timeout():
