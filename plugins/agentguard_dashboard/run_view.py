@@ -1,7 +1,7 @@
 """One run: its stages, its timeline and its plans."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import numpy as np
@@ -17,6 +17,7 @@ from agentguard_dashboard.window import Json
 MOST_BARS = 120
 _MOST_STAGES = 12
 _LEAST_RUNS = 5
+MOST_ALIKE = 8
 
 
 def run_view(store: Store, run_id: str, durations: Callable[[str], Floats]) -> Json:
@@ -32,7 +33,7 @@ def run_view(store: Store, run_id: str, durations: Callable[[str], Floats]) -> J
         "trace_id": next((session.trace_id for session in run.sessions if session.trace_id), None),
         "unsettled": [{"id": call.id, "name": call.name} for call in run.unsettled[:20]],
         "stages": _stages(bars),
-        "bars": [_bar(bar, durations) for bar in _most_telling(bars)],
+        "bars": list(_lanes(bars, durations)),
         "plans": plans_of(run, clock),
     }
 
@@ -53,6 +54,46 @@ def _stages(bars: list[Bar]) -> list[Json]:
     ]
     longest = sorted(described, key=lambda stage: -stage["seconds"])[:_MOST_STAGES]
     return sorted(longest, key=lambda stage: stage["start"])
+
+
+def _lanes(bars: list[Bar], durations: Callable[[str], Floats]) -> Iterator[Json]:
+    """Fold a crowd of like calls, such as a scan's, into one lane with a few of them below it."""
+    alike = defaultdict(list)
+    for bar in bars:
+        alike[bar.call.parent, bar.call.stage, bar.call.name].append(bar)
+    heading: dict[Bar, list[Bar]] = {}
+    hidden: set[str | None] = set()
+    for crowd in (group for group in alike.values() if len(group) > 2 * MOST_ALIKE):
+        ranked = sorted(crowd, key=lambda bar: (bar.call.outcome == "ok", bar.start - bar.end))
+        hidden.update(bar.call.id for bar in ranked[MOST_ALIKE:])
+        heading.update(dict.fromkeys(ranked[:MOST_ALIKE], crowd))
+    for bar in bars:
+        if bar.call.parent in hidden:
+            hidden.add(bar.call.id)
+    announced = set()
+    indents: dict[str | None, int] = {}
+    for bar in _most_telling([bar for bar in bars if bar.call.id not in hidden]):
+        indent = indents.get(bar.call.parent, 0)
+        if bar in heading:
+            crowd = heading[bar]
+            if crowd[0] not in announced:
+                announced.add(crowd[0])
+                yield _crowd(crowd) | {"depth": indent}
+            indent += 1
+        indents[bar.call.id] = indent + 1
+        yield _bar(bar, durations) | {"depth": indent}
+
+
+def _crowd(bars: list[Bar]) -> Json:
+    return {
+        "name": bars[0].call.name,
+        "stage": bars[0].call.stage,
+        "calls": len(bars),
+        "outcome": "ok",
+        "start": min(bar.start for bar in bars),
+        "end": max(bar.end for bar in bars),
+        "critical": any(bar.critical for bar in bars),
+    }
 
 
 def _most_telling(bars: list[Bar]) -> list[Bar]:
@@ -82,4 +123,4 @@ def _eta(bar: Bar, durations: Floats) -> list[float] | None:
 def _bar(bar: Bar, durations: Callable[[str], Floats]) -> Json:
     told = {field: getattr(bar.call, field) for field in ("name", "stage", "outcome", "attempts", "error_type")}
     told["eta"] = _eta(bar, durations(bar.call.name)) if bar.call.outcome == "running" else None
-    return told | {"start": bar.start, "end": bar.end, "depth": bar.depth, "critical": bar.critical}
+    return told | {"start": bar.start, "end": bar.end, "critical": bar.critical}

@@ -40,7 +40,6 @@ class Bar:
     call: CallInfo
     start: float
     end: float
-    depth: int = 0
     critical: bool = False
 
 
@@ -57,10 +56,7 @@ def bars_of(run: RunInfo, clock: RunClock) -> list[Bar]:
     while stack:
         bar = stack.pop()
         ordered.append(bar)
-        inner = children.get(bar.call.id, [])
-        for child in inner:
-            child.depth = bar.depth + 1
-        stack += reversed(inner)
+        stack += reversed(children.get(bar.call.id, []))
     # A call that ran again after a resume is known by its last start, but began with the calls it replayed.
     for bar in reversed(ordered):
         bar.start = min([bar.start, *(child.start for child in children.get(bar.call.id, []))])

@@ -49,7 +49,8 @@ def browser(program):
 
 
 @pytest.fixture
-def page(browser):
+def page(browser, serve):
+    """It asks for ``serve`` so as to close before the server does."""
     page = browser.new_page(viewport={"width": 1280, "height": 900})
     page.set_default_timeout(90_000)
     page.problems, page.requests_made = [], []
@@ -118,10 +119,12 @@ def test_the_first_page_answers_the_operators_questions(page, serve, busy):
     expect(card(page, "Task summary")).to_contain_text("drifting")
     page.get_by_label("Task", exact=True).select_option("check_dependencies")
     expect(card(page, "Task summary")).to_contain_text("too tight")
+    page.get_by_label("Find a task").fill("LIN")
+    expect(card(page, "All tasks").locator("tbody a")).to_have_text(["lint"])
+    card(page, "All tasks").get_by_role("link").click()
+    expect(page.get_by_label("Task", exact=True)).to_have_value("lint")
     page.get_by_role("link", name="24 h").click()
-    expect(page.get_by_label("Task", exact=True)).to_have_value("check_dependencies")
-    page.get_by_label("Find a task").fill("CRAWL")
-    expect(card(page, "All tasks").locator("tbody a")).to_have_text(["crawl_page"])
+    expect(card(page, "Task summary").locator("b").first).to_have_text("5")  # only the real run is that recent
 
 
 def test_markup_and_chinese_show_as_text(page, publish, store):

@@ -7,7 +7,7 @@ import agentguard as ag
 from agentguard.prediction.history import Table, list_timeouts, mark_false_kill
 from agentguard.runs import CallInfo, RunInfo, SessionInfo
 from agentguard_dashboard.board import Board
-from agentguard_dashboard.run_view import MOST_BARS
+from agentguard_dashboard.run_view import MOST_ALIKE, MOST_BARS
 from agentguard_dashboard.timeline import RunClock, bars_of, covered
 from tests.dashboard.samples import DAY, audit
 from tests.history.helpers import START, record, row
@@ -112,7 +112,7 @@ def test_a_resume_counts_what_it_kept_and_a_replay_is_no_resume(store):
 
 
 @pytest.mark.anyio
-async def test_a_long_run_shows_a_bounded_timeline_that_keeps_its_failures(store):
+async def test_a_scan_is_one_lane_with_its_failures_and_longest_calls_below(store):
     @ag.step(idempotent=True)
     async def check(number):
         if number == 321:
@@ -121,7 +121,7 @@ async def test_a_long_run_shows_a_bounded_timeline_that_keeps_its_failures(store
     async with ag.resumable("long", store=store):
         await ag.scan(check, range(1000))
     view = Board(store).view("run", name="long")
-    assert (view["calls"], len(view["bars"])) == (1000, MOST_BARS)
+    assert [(bar.get("calls"), bar["depth"]) for bar in view["bars"]] == [(1000, 0)] + [(None, 1)] * MOST_ALIKE
     assert [bar["error_type"] for bar in view["bars"] if bar["outcome"] == "error"] == ["ValueError"]
 
 
@@ -140,3 +140,13 @@ async def test_a_running_call_has_an_eta_from_its_tasks_history(store):
 def test_what_has_no_stage_is_told_by_task(store):
     stages = overview(store, [row(0, "imported", duration=5), row(1, stage="audit")])["stages"]["longest"]
     assert [(stage["name"], stage["is_task"]) for stage in stages] == [("imported", True), ("audit", False)]
+
+
+@pytest.mark.anyio
+async def test_a_long_run_has_a_bounded_timeline(store):
+    async def work(): ...
+
+    async with ag.resumable("long", store=store):
+        for number in range(200):
+            await ag.step(name=f"step{number}", idempotent=True)(work)()
+    assert len(Board(store).view("run", name="long")["bars"]) == MOST_BARS

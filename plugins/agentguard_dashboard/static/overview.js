@@ -43,17 +43,23 @@ function whereAnswer(summary) {
   return answer("Where did the time go?", "blue", headline, `${duration(top.seconds)} of ${duration(summary.seconds)} in all. ${hangs}`);
 }
 
-function doneAnswer({ saves, timeouts }) {
+function doneAnswer({ saves, timeouts, stages }, runs) {
   const ways = [["retry", "by a retry"], ["fallback", "by a fallback"], ["hedge", "by a hedge"]].filter(([way]) => saves[way].calls);
   const saved = sum(ways.map(([way]) => saves[way].calls));
   const raised = saves.raised.calls ? `${plural(saves.raised.calls, "failure")} reached the caller.` : "";
   const question = "What was done about it?";
+  const resumed = runs?.runs?.filter((run) => run.resumes && run.state === "finished") ?? [];
+  const byResume = `${plural(resumed.length, "run")} finished after a resume`;
   if (saved) {
     const how = ways.map(([way, words]) => `${number(saves[way].calls)} ${words}`).join(", ");
-    return answer(question, saves.raised.calls > saved ? "amber" : "green", `${plural(saved, "call")} saved`, `${how}. ${raised}`);
+    return answer(question, saves.raised.calls > saved ? "amber" : "green", `${plural(saved, "call")} saved`, `${how}. ${resumed.length ? `${byResume}. ` : ""}${raised}`);
   }
-  if (!timeouts && !raised) return answer(question, "green", "Nothing was needed", "No attempt timed out.");
-  return answer(question, "amber", "No rescue recorded", `${plural(timeouts, "timeout")}, and no retry or fallback that saved a call. ${raised}`);
+  if (resumed.length) {
+    return answer(question, "green", byResume, `${plural(sum(resumed.map((run) => run.kept)), "finished call")} did not have to run again. ${raised}`);
+  }
+  if (!stages.most_cut.length && !raised) return answer(question, "green", "Nothing was needed", "No attempt was cut short.");
+  const cuts = timeouts ? plural(timeouts, "timeout") : stages.most_cut.length ? "Work was cut by an enclosing budget" : "No timeouts";
+  return answer(question, "amber", "No rescue recorded", `${cuts}, and no retry or fallback that saved a call. ${raised}`);
 }
 
 function limitsAnswer({ tasks, thresholds }) {
@@ -64,7 +70,7 @@ function limitsAnswer({ tasks, thresholds }) {
   if (!found.length) {
     const fine = judged("fine").length;
     return fine
-      ? answer(question, "green", "Yes", `${plural(fine, "limit")} cut little and wait little.`)
+      ? answer(question, "green", "Yes", `Few runs are cut and the wait is short, for ${plural(fine, "task")}.`)
       : answer(question, "grey", "Too early to say", "No task has both a limit and 20 finished runs.");
   }
   const amount = sum(found.map(([, group]) => group.length));
@@ -174,7 +180,7 @@ function falseKills({ false_kills: kills }) {
 
 function overviewPage({ overview: summary, runs }) {
   return [
-    whereAnswer(summary), doneAnswer(summary), limitsAnswer(summary),
+    whereAnswer(summary), doneAnswer(summary, runs), limitsAnswer(summary),
     totals(summary),
     timeoutRate(summary), timeLost(summary),
     timeByStage(summary), causesByStage(summary),

@@ -57,13 +57,14 @@ function runTimeline(run) {
     above.bar(".solid", Object.keys(each.outcomes).every((outcome) => ["ok", "running"].includes(outcome)) ? "blue" : "amber", each.start, each.end),
     joined([duration(each.seconds), plural(sum(Object.values(each.outcomes)), "call")]));
   const call = (bar) => below.lane(
-    { ...bar, note: bar.depth ? "" : bar.stage, title: bar.error_type },
+    { ...bar, note: joined([bar.calls && plural(bar.calls, "call"), !bar.depth && bar.stage]), title: bar.error_type },
     [below.bar(bar.outcome === "ok" ? "" : ".solid", OUTCOMES[bar.outcome] ?? "grey", bar.start, bar.end), bar.eta && below.eta(...bar.eta)],
     joined([bar.outcome !== "ok" && bar.outcome, bar.attempts > 1 && `${bar.attempts} tries`, duration(bar.end - bar.start)]));
+  const singles = run.bars.filter((bar) => !bar.calls).length;
   const about = joined([
     "The critical path is the chain of calls that the run waited for",
     run.resumed_at.length && "downtime is left out",
-    run.bars.length < run.calls && `the ${run.bars.length} most telling of ${number(run.calls)} calls`,
+    singles < run.calls && `the ${singles} most telling of ${number(run.calls)} calls have a line`,
   ]);
   return [
     card("", "Stages", "The time during which each budget had a call running; amber if one went wrong", above.ruler, run.stages.map(stage)),
