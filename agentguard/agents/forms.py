@@ -55,7 +55,7 @@ class Keeper:
         if self._saving:
             try:
                 packed["value"] = encode(value if ours else self._form.save(value), self._types())
-            except CheckpointError as error:
+            except Exception as error:
                 raise CheckpointError(f"{self._what} cannot be saved: {error}") from error
         self._made.append((packed, value))
         return packed

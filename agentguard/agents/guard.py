@@ -106,7 +106,6 @@ class AgentGuard:
             lambda: (call_id, dict(arguments) if key is None else key()),
             Keeper(form, function, f"the result of tool {name!r}", saving),
             control_flow,
-            saving,
             budget,
             self._policy.reserve_in(budget),
             harmless=bool(own and own.get("idempotent")),

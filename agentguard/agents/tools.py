@@ -6,21 +6,15 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from agentguard import _options
-from agentguard._errors import (
-    AgentGuardError,
-    BreakerOpen,
-    BudgetExceeded,
-    NotPerformed,
-    OutcomeUnknown,
-    TooManyStrays,
-)
+from agentguard._errors import AgentGuardError, BreakerOpen, BudgetExceeded, OutcomeUnknown, TooManyStrays
 from agentguard.agents import wording
 from agentguard.agents.forms import Keeper
 from agentguard.agents.options import Policy
 from agentguard.agents.turns import only_reserve_left
-from agentguard.budgets import Budget
+from agentguard.budgets import Budget, current_budget
 from agentguard.budgets.scope import leaves
 from agentguard.steps import StepOptions, is_transient, step
+from agentguard.steps.attempt import Attempt
 from agentguard.steps.plain import call_hook
 
 Kind = Literal["function", "step", "agent"]
@@ -48,15 +42,11 @@ class ToolCall:
     identity: Callable[[], object]
     keeper: Keeper
     control_flow: tuple[type[BaseException], ...]
-    saving: bool
     outer: Budget | None
     reserve: float
     harmless: bool
-    """Whether the tool is known to be safe to repeat. ``idempotent`` is about the step around it."""
-    idempotent: bool = False
+    """Whether the tool is known to be safe to repeat."""
     started: bool = False
-    passing: Exception | None = None
-    """What the tool raised, on its way past the step."""
 
     def no_result(self, error: BaseException) -> NoResult:
         if isinstance(error, OutcomeUnknown):
@@ -75,22 +65,31 @@ class ToolCall:
         return self.keeper.pack((missing.reason, missing.text), ours=True)
 
 
+class _Passing(BaseException):
+    """Carries a framework's control flow past the step, which would take an ``Exception`` for a failure."""
+
+
 async def _run_tool(call: ToolCall) -> object:
     call.started = True
     try:
         value = await call.run()
     except TooManyStrays as error:
         return call.pack_no_result(error)
+    except call.control_flow as signal:
+        _may_run_again()
+        raise _Passing(signal) from None
     except Exception as error:
-        is_control_flow = isinstance(error, call.control_flow)
-        if is_control_flow and not call.saving:
-            call.passing = error  # Not a failure, so neither its span nor a retry should take it for one.
-            return None
-        if is_control_flow or (call.saving and not call.idempotent and _is_an_answer(error)):
-            call.passing = error
-            raise NotPerformed from None
+        if _is_an_answer(error):
+            _may_run_again()
         raise
     return call.keeper.pack(value)
+
+
+def _may_run_again() -> None:
+    """Has the effect of ``NotPerformed``, while the tool's own exception goes on its way."""
+    scope = current_budget()
+    if scope is not None and isinstance(scope.frame, Attempt):
+        scope.frame.performed = False
 
 
 def _is_an_answer(error: Exception) -> bool:
@@ -154,17 +153,16 @@ class ToolSteps:
         return variant, reserve, bool(given.get("idempotent"))
 
     async def call(self, call: ToolCall, kind: Kind, span: bool) -> Any:
-        tool_step, call.reserve, call.idempotent = self._variant(call.name, kind, span, call.reserve)
+        tool_step, call.reserve, idempotent = self._variant(call.name, kind, span, call.reserve)
         if kind == "function":
-            call.harmless = call.idempotent
+            call.harmless = idempotent
         try:
             packed = await tool_step(call)
-        except NotPerformed:
-            if call.passing is None:
-                raise
+        except _Passing as passing:
+            signal = passing.args[0]
         except OutcomeUnknown as error:  # Its one fallback was used up in an earlier session.
             return call.no_result(error)
-        if call.passing is not None:
-            raise call.passing
-        value, ours = call.keeper.unpack(packed)
-        return NoResult(*value) if ours else value
+        else:
+            value, ours = call.keeper.unpack(packed)
+            return NoResult(*value) if ours else value
+        raise signal

@@ -21,8 +21,7 @@ async def call_model(guard: AgentGuard, request: ModelRequest[Any], handler: Han
         var_child_runnable_config.set(merge_configs(ensure_config(), {"callbacks": [_Progress(turn)]}))
         if turn.note is None:
             return await handler(request)
-        # Not a system message: several providers take those only at the start, where it would spoil the cache.
-        told = request.override(messages=[*request.messages, HumanMessage(turn.note)])
+        told = _with_note(request, turn.note)
         return await handler(told.override(tools=[], tool_choice=None) if turn.final else told)
 
     schema = getattr(request.response_format, "schema", request.response_format)
@@ -35,6 +34,24 @@ async def call_model(guard: AgentGuard, request: ModelRequest[Any], handler: Han
         as_reply=_late_reply,
         wants_tools=_wants_tools,
     )
+
+
+def _with_note(request: ModelRequest[Any], note: str) -> ModelRequest[Any]:
+    messages, settings = list(request.messages), dict(request.model_settings)
+    if (
+        "cache_control" in settings
+        and "Anthropic" in type(request.model).__name__
+        and messages
+        and messages[-1].content
+    ):
+        # It would put the breakpoint after the note, where no later request could find it.
+        content = messages[-1].content
+        blocks = [content] if isinstance(content, str) else content
+        *earlier, last = ({"type": "text", "text": block} if isinstance(block, str) else block for block in blocks)
+        marked = [*earlier, last | {"cache_control": settings.pop("cache_control")}]
+        messages[-1] = messages[-1].model_copy(update={"content": marked})
+    # Not a system message: several providers take those only at the start, where it would spoil the cache.
+    return request.override(messages=[*messages, HumanMessage(note)], model_settings=settings)
 
 
 class _Progress(BaseCallbackHandler):

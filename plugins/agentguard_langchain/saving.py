@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.documents import Document
 from langchain_core.messages import BaseMessage, SystemMessage, message_to_dict, messages_from_dict
 from langgraph.types import Command, Send
-from pydantic_core import to_jsonable_python
+from pydantic_core import to_json
 
 _TAG = "agentguard_langchain"
 
@@ -51,11 +51,11 @@ def rebuild(value: Any) -> Any:
     return fields
 
 
-def conversation(messages: Sequence[BaseMessage]) -> object:
+def conversation(messages: Sequence[BaseMessage]) -> bytes:
     """What the model reads, without the ids that LangGraph makes up each time."""
     read = [
         (message.type, message.content, getattr(message, "tool_calls", None), getattr(message, "tool_call_id", None))
         for message in messages
         if not isinstance(message, SystemMessage)
     ]
-    return to_jsonable_python(read, bytes_mode="base64", serialize_unknown=True)
+    return to_json(read, bytes_mode="base64", serialize_unknown=True)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 from typing import Any, TypeVar, Unpack
 
 from agents import Agent, Handoff, Model, RunContextWrapper, Tool
@@ -12,6 +13,7 @@ from agentguard_openai_agents.models import GuardedModel
 from agentguard_openai_agents.tools import guard_tool, unguarded
 
 Context = TypeVar("Context")
+Link = TypeVar("Link")
 
 
 def guard(agent: Agent[Context], **options: Unpack[GuardOptions]) -> Agent[Context]:
@@ -52,7 +54,7 @@ class _Family:
         twin.__class__ = self._class_for(type(agent))
         if isinstance(agent.model, Model):
             twin.model = GuardedModel(agent.model, self.guard, agent.name)
-        twin.tools = [self._guard_tool(unguarded(tool)) for tool in agent.tools]
+        twin.tools = [self._redirect(self._guard_tool(unguarded(tool))) for tool in agent.tools]
         twin.handoffs = [self._guard_handoff(each) for each in agent.handoffs]
         return twin
 
@@ -68,7 +70,16 @@ class _Family:
 
         guarded = copy.copy(handoff)
         guarded.on_invoke_handoff = hand_off
-        return guarded
+        return self._redirect(guarded)
+
+    def _redirect(self, link: Link) -> Link:
+        """Point our copy of a hand-off or agent tool at the guarded agent, which a stored RunState is restored to."""
+        for name, value in vars(link).items():
+            if isinstance(value, Agent):
+                vars(link)[name] = self.adopt(value)
+            elif isinstance(value, weakref.ref) and isinstance(target := value(), Agent):
+                vars(link)[name] = weakref.ref(self.adopt(target))
+        return link
 
     def _class_for(self, base: type) -> type:
         """A subclass, so that clones stay guarded, and so are the tools that MCP servers list in each turn."""

@@ -51,12 +51,12 @@ class GuardedModel(Model):
 
         def setup() -> object:
             tools = sorted(tool.name for tool in request["tools"])
-            return request["system_instructions"], tools, saving.plain(request.get("prompt"))
+            return request["system_instructions"], tools, saving.as_json(request.get("prompt"))
 
         return await self._guard.call_model(
             lambda turn: send(turn, _told(request, items, turn, any(held_by_server))),
             items,
-            key=lambda: (self._agent, name if isinstance(name, str) else "", saving.plain(items), held_by_server),
+            key=lambda: (self._agent, name if isinstance(name, str) else "", saving.as_json(items), held_by_server),
             setup=setup,
             form=saving.REPLY,
             as_reply=lambda answer: _late_reply(answer, request["output_schema"]),

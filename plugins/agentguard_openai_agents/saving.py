@@ -18,8 +18,8 @@ _CONTENT = (ToolOutputText, ToolOutputImage, ToolOutputFileContent)
 _PLAIN_FIELDS = ("response_id", "request_id", "raw_usage", "checkpoint_reason", "end_turn")
 
 
-def plain(value: object) -> Any:
-    return to_jsonable_python(value, bytes_mode="base64", serialize_unknown=True)
+def as_json(value: object) -> bytes:
+    return to_json(value, bytes_mode="base64", serialize_unknown=True)
 
 
 def _save_reply(reply: ModelResponse) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from agents.tool_context import ToolContext
 from agentguard import AgentGuardError, NotPerformed
 from agentguard.agents import AgentGuard, NoResult, abandonable
 from agentguard_openai_agents import runner, saving
+from agentguard_openai_agents.executors import guard_executor
 
 _ORIGINAL = "agentguard_original"
 
@@ -33,8 +34,15 @@ def unguarded(tool: Tool) -> Tool:
 
 
 def guard_tool(guard: AgentGuard, tool: Tool, adopt: Callable[[Agent[Any]], Agent[Any]]) -> Tool:
-    if not isinstance(tool, FunctionTool) or hasattr(tool, _ORIGINAL):
+    if hasattr(tool, _ORIGINAL):
         return tool
+    guarded = _guard_function(guard, tool, adopt) if isinstance(tool, FunctionTool) else guard_executor(guard, tool)
+    if guarded is not tool:
+        setattr(guarded, _ORIGINAL, tool)
+    return guarded
+
+
+def _guard_function(guard: AgentGuard, tool: FunctionTool, adopt: Callable[[Agent[Any]], Agent[Any]]) -> FunctionTool:
     function = getattr(tool, "__wrapped__", None)
     inner = tool if function is None else _around(tool, _letting_our_errors_out(function))
     origin = get_function_tool_origin(tool)
@@ -42,7 +50,11 @@ def guard_tool(guard: AgentGuard, tool: Tool, adopt: Callable[[Agent[Any]], Agen
     form = saving.result_form(tool, function)
 
     async def invoke(context: ToolContext[Any], arguments: str) -> Any:
+        ran = False
+
         async def run() -> Any:
+            nonlocal ran
+            ran = True
             # The call has a task, and so a context, of its own.
             delegation = runner.Delegation(adopt) if is_agent else None
             runner.delegation.set(delegation)
@@ -70,19 +82,16 @@ def guard_tool(guard: AgentGuard, tool: Tool, adopt: Callable[[Agent[Any]], Agen
             )
         except _Paused as paused:
             return paused.args[0]
-        if not isinstance(result, NoResult):
-            return result
-        if tool.output_json_schema is not None:
+        is_replayed_error = not ran and isinstance(result, str) and tool.output_json_schema and not _parsed(result)
+        if tool.output_json_schema is not None and (isinstance(result, NoResult) or is_replayed_error):
             await _excuse_from_schema(context)
-        return result.text
+        return result.text if isinstance(result, NoResult) else result
 
     if function is not None and callable(tool.needs_approval):
         # The SDK shows an approval rule only arguments that validation leaves unchanged, and needs the signature.
-        guarded = _around(tool, _with_signature_of(function, invoke))
-    else:
-        guarded = copy.copy(tool)
-        guarded.on_invoke_tool = invoke
-    setattr(guarded, _ORIGINAL, tool)
+        return _around(tool, _with_signature_of(function, invoke))
+    guarded = copy.copy(tool)
+    guarded.on_invoke_tool = invoke
     return guarded
 
 

@@ -144,6 +144,7 @@ def _text_of(event: PartStartEvent | PartDeltaEvent) -> str:
 
 class _Relay(StreamedResponse):
     source: StreamedResponse | None = None
+    _closed = False
 
     def __init__(
         self,
@@ -161,11 +162,12 @@ class _Relay(StreamedResponse):
         async for event in self._stream:
             self._parts_manager.apply_event(event)
             yield event
-        if not self.cancelled:
+        if not self._closed:
             self._reply = self._stream.reply
             self.state = self._reply.state
 
     async def close_stream(self) -> None:
+        self._closed = True
         await self._stream.aclose()
 
     def get(self) -> ModelResponse:

@@ -14,6 +14,7 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 from pydantic_ai.models import ModelRequestParameters
+from pydantic_core import to_json
 
 from agentguard.agents import Form
 
@@ -22,10 +23,17 @@ _READ = ("part_kind", "content", "tool_name", "tool_call_id", "args", "outcome")
 _OF_THE_SETUP = ("system-prompt", "instruction-delta")
 
 
-def conversation(messages: Sequence[ModelMessage]) -> object:
-    dumped = ModelMessagesTypeAdapter.dump_python(list(messages), mode="json")
-    parts = (part for message in dumped for part in message["parts"])
-    return [[part.get(field) for field in _READ] for part in parts if part["part_kind"] not in _OF_THE_SETUP]
+def conversation(messages: Sequence[ModelMessage]) -> bytes:
+    parts = ((message, part) for message in messages for part in message.parts if part.part_kind not in _OF_THE_SETUP)
+    return to_json([_as_read(message, part) for message, part in parts])
+
+
+def _as_read(message: ModelMessage, part: Any) -> list[Any]:
+    fields = vars(part)
+    if not isinstance(fields.get("content"), str | None):
+        # In its stored form, which is the same for a live result and a replayed one.
+        fields = ModelMessagesTypeAdapter.dump_python([type(message)([part])], mode="json")[0]["parts"][0]
+    return [fields.get(name) for name in _READ]
 
 
 def setup(messages: Sequence[ModelMessage], parameters: ModelRequestParameters) -> object:

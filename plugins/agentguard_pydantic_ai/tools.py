@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opentelemetry.trace import NoOpTracer
@@ -14,6 +14,7 @@ from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import to_jsonable_python
 
 from agentguard.agents import AgentGuard, NoResult, in_thread
+from agentguard.steps import options_of
 from agentguard_pydantic_ai import saving
 
 _CONTROL_FLOW = (ApprovalRequired, CallDeferred, SkipToolExecution)
@@ -30,6 +31,10 @@ class GuardedToolset(WrapperToolset[Any]):
             # The framework's own bookkeeping, which has to happen again in a resumed run.
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
 
+        function, has_span = _function_of(tool), not isinstance(ctx.tracer, NoOpTracer)
+        if has_span and options_of(function) is not None:
+            tool = _without_span(tool)
+
         async def run() -> Any:
             try:
                 with Agent.using_thread_executor(_THREADS):
@@ -39,14 +44,14 @@ class GuardedToolset(WrapperToolset[Any]):
 
         result = await self.guard.call_tool(
             name,
-            _function_of(tool),
+            function,
             tool_args,
             call_id=ctx.tool_call_id,
             run=run,
             key=lambda: (_arguments_as_sent(ctx, tool_args), ctx.tool_call_approved),
             form=saving.RESULT,
             control_flow=_CONTROL_FLOW,
-            span=isinstance(ctx.tracer, NoOpTracer),
+            span=not has_span,
         )
         if isinstance(result, NoResult):
             raise ToolFailed(result.text)  # Unlike ModelRetry, it has no allowance to use up.
@@ -59,6 +64,16 @@ def _function_of(tool: ToolsetTool[Any]) -> Callable[..., Any] | None:
     while (source := getattr(tool, "source_tool", None)) is not None:
         tool = source
     return getattr(getattr(getattr(tool, "call_func", None), "__self__", None), "function", None)
+
+
+def _without_span(tool: Any) -> Any:
+    """A tool that is a step, leaving its span to pydantic-ai."""
+    if hasattr(tool, "source_tool"):
+        return replace(tool, source_tool=_without_span(tool.source_tool))
+    schema = tool.call_func.__self__
+    if not hasattr(schema.function, "with_options") or options_of(schema.function.__wrapped__) is not None:
+        return tool  # The step is behind a partial or a decorator, which its variant would lack.
+    return replace(tool, call_func=replace(schema, function=schema.function.with_options(span=False)).call)
 
 
 def _arguments_as_sent(ctx: RunContext[Any], validated: dict[str, Any]) -> object:

@@ -1,6 +1,8 @@
 """The same guarded agent in each framework, on its real OpenAI client."""
 
+import asyncio
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,15 @@ class Answer:
     history: str
     """The conversation as the framework would store it."""
     streamed: str = ""
+
+
+async def swallow_cancellation(on_end):
+    try:
+        while True:
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(600)
+    finally:
+        on_end()
 
 
 def client(url):
@@ -136,8 +147,6 @@ def openai_agents(url, api, stream, functions, instructions, options):
 
 
 def own_loop(url, api, stream, functions, instructions, options):
-    import asyncio
-
     guard, llm = AgentGuard(**options), client(url)
     by_name = {function.__name__: function for function in functions}
     offered = [{"type": "function", "function": {"name": name}} for name in by_name]

@@ -17,6 +17,8 @@ class Reply:
     pause: float = 0
     """Seconds between the words of a stream."""
     status: int = 200
+    items: list = field(default_factory=list)
+    """Further output items of a response."""
 
 
 NEVER = Reply("too late", after=600)
@@ -34,7 +36,7 @@ class Request:
     def __init__(self, body):
         self.body = body
         self.items = body.get("messages") or body["input"]
-        self.tools = [tool.get("function", tool)["name"] for tool in body.get("tools") or ()]
+        self.tools = [tool.get("function", tool).get("name") for tool in body.get("tools") or ()]
         self.results = [
             text_of(item.get("content") or item.get("output"))
             for item in self.items
@@ -155,6 +157,7 @@ def _response(reply):
         | done
         for name, a in reply.calls
     ]
+    output += reply.items
     part = {"type": "output_text", "text": reply.text, "annotations": []}
     if reply.text:
         output.insert(0, {"type": "message", "id": _id("msg_"), "role": "assistant", "content": [part]} | done)
@@ -179,7 +182,7 @@ def _response(reply):
             for word in _words(reply.text):
                 add("output_text.delta", content_index=0, delta=word, logprobs=[], **place)
             add("output_text.done", content_index=0, text=reply.text, logprobs=[], **place)
-        else:
+        elif item["type"] == "function_call":
             add("output_item.added", output_index=index, item=item | {"arguments": ""})
             add("function_call_arguments.delta", delta=item["arguments"], **place)
         add("output_item.done", output_index=index, item=item)

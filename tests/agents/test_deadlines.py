@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import agentguard as ag
-from tests.agents.frameworks import EACH, EVERY_WAY, PLUGINS, STREAMED, build
+from tests.agents.frameworks import EACH, EVERY_WAY, PLUGINS, STREAMED, build, swallow_cancellation
 from tests.agents.server import NEVER, Reply, calling, tools_then_answer
 from tests.support import eventually
 
@@ -46,14 +46,7 @@ async def test_the_answer_arrives_in_time_however_tools_hang(way, server, releas
         release.wait()
 
     async def stubborn() -> str:
-        try:
-            while True:
-                try:
-                    await asyncio.sleep(600)
-                except asyncio.CancelledError:
-                    continue
-        finally:
-            ended.append("stubborn")
+        await swallow_cancellation(lambda: ended.append("stubborn"))
 
     hanging = [on_http, in_process, blocking, stubborn]
     server.script = tools_then_answer(calling(*(tool.__name__ for tool in hanging), weather={"city": "Oslo"}))

@@ -213,3 +213,21 @@ async def test_another_prompt_is_another_call(way, server):
     for drink in ("tea", "coffee"):
         async with ag.resumable("order"):
             assert (await build(way, server.url)(f"{drink}?")).text == drink
+
+
+@pytest.mark.parametrize("way", PLUGINS)
+async def test_concurrent_runs_of_one_guard_keep_their_own_journals(way, server):
+    numbers = iter(range(100))
+
+    async def draw() -> str:
+        return str(next(numbers))
+
+    async def within(run_id):
+        async with ag.resumable(run_id):
+            return (await run("Go.")).text
+
+    server.script = tools_then_answer(calling("draw"))
+    run = build(way, server.url, [draw])
+    first = await asyncio.gather(*map(within, "abcd"))
+    assert await asyncio.gather(*map(within, "dcba")) == first[::-1]
+    assert len(set(first)) == 4 and len(server.requests) == 8
