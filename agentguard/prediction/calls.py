@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import isfinite
 from numbers import Real
 from struct import Struct
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from agentguard import _options
 
@@ -17,7 +16,7 @@ MISSING = -1e30
 
 INPUTS = (
     "runs", "thin", "noise", "high", "centre", "typical", "median", "p90", "top",
-    "task_last", "task_peak", "task_high", "task_cut", "task_idle", "task_cut_rate",
+    "task_last", "task_peak", "task_high", "task_cut", "task_idle", "task_cuts",
     "tenant_last", "tenant_peak", "tenant_high", "tenant_cut", "tenant_idle", "tenant_runs",
     "class_last", "class_peak", "class_high", "class_runs",
     "all_tasks_pace", "size", "minute_of_day", "day_of_week", "priority", "load",
@@ -37,13 +36,16 @@ class Call:
     at: float
     priority: float
     load: float
+    assumed_size: float | None
+    """The size, or else the tenant's previous one."""
     cut_at: float | None = None
     least: float = 0.0
     """The limit's ``min``."""
 
     # The rest is filled in by prediction. Levels are log seconds.
     evidence: int = 0
-    assumed_size: float | None = None
+    finished_before: tuple[int, int] = (0, 0)
+    """How many runs of the task, and of the tenant, had finished."""
     inputs: bytes = b""
     profile_centre: float = 0.0
     profile_high: float = 0.0
@@ -60,12 +62,23 @@ class Call:
     probe: bool = False
     usual_limit: float = 0.0
     """The limit's level before doubt, probing, the default, ``min`` and ``max``."""
-    modelled: bool = False
+    ceiling: float = 0.0
+    corrections: tuple[float, float] | None = None
+    """What a model added to the profile's centre and high level."""
 
     def again(self) -> "Call":
         """The same call, not yet predicted."""
         return Call(
-            self.task, self.tenant, self.size, self.features, self.at, self.priority, self.load, self.cut_at, self.least
+            self.task,
+            self.tenant,
+            self.size,
+            self.features,
+            self.at,
+            self.priority,
+            self.load,
+            self.size,
+            self.cut_at,
+            self.least,
         )
 
 
@@ -79,9 +92,9 @@ class Example(NamedTuple):
     at: float
     above_centre: float
     above_high: float
+    at_risk: float
+    """Like ``above_high``, as calibration counts it."""
     scale: float
-    cut: bool
-    """Whether the duration is a lower bound, moved up by the usual overshoot."""
     pooled: bool
     floored: bool
     """Whether it ended within the limit's ``min``."""
@@ -107,19 +120,19 @@ def checked_call(
         load = MISSING
     elif type(load) is not float or not 0 <= load < _LARGEST:
         load = _finite("load", load, signed=False)
-    return Call(task, tenant or None, size, None if features is None else _values(features), at, priority, load)
+    return Call(task, tenant or None, size, None if features is None else _values(features), at, priority, load, size)
 
 
 def _finite(option: str, value: object, *, signed: bool = True) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{option} must be a number, not {type(value).__name__}")
-    if not abs(value) < _LARGEST:
+    if not abs(cast(float, value)) < _LARGEST:
         raise ValueError(f"{option} must be a finite number below {_LARGEST:g}, not {value!r}")
     return float(value) if signed else _options.number(option, value)
 
 
 def _values(features: object) -> Values:
-    """Copy the features that have a value. Booleans become numbers; NaN and infinities count as unknown."""
+    """Copy the features that have a value. Booleans become numbers; NaN and vast numbers count as unknown."""
     if type(features) is not dict and not isinstance(features, Mapping):
         raise TypeError(f"features must be a mapping of names to numbers or strings, not {type(features).__name__}")
     if len(features) > MOST_FEATURES:
@@ -128,13 +141,13 @@ def _values(features: object) -> Values:
     for name, value in features.items():
         if not isinstance(name, str):
             raise TypeError(f"the names in features must be strings, not {type(name).__name__}")
-        if isinstance(value, str):
+        if type(value) is float and -_LARGEST < value < _LARGEST:
+            values[name] = value
+        elif isinstance(value, str):
             values[name] = value[:_LONGEST_CATEGORY]
         elif isinstance(value, (float, int, Real)):
-            if -_LARGEST < value < _LARGEST:  # type: ignore[operator]
+            if abs(cast(float, value)) < _LARGEST:
                 values[name] = float(value)
-            elif isinstance(value, int) or isfinite(value):
-                values[name] = -_LARGEST if value < 0 else _LARGEST
         elif value is not None:
             raise TypeError(f"features[{name!r}] must be a number, a string or None, not {type(value).__name__}")
     return values

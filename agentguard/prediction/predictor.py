@@ -11,7 +11,7 @@ from agentguard._errors import ModelError
 from agentguard._options import Seconds
 from agentguard.prediction.calibration import POOL_RUNS, PRIOR_SHAPE, TASK_RUNS, Scores
 from agentguard.prediction.calls import Call, Example, checked_call
-from agentguard.prediction.cuts import PROBE
+from agentguard.prediction.cuts import DOUBLING, PROBE
 from agentguard.prediction.estimate import P50, P95, P99, Estimate, Source, seconds_of
 from agentguard.prediction.history.rows import Features, HistoryRow
 from agentguard.prediction.knowledge import LEAST_SCORED, Knowledge
@@ -24,8 +24,8 @@ __all__ = ["Candidate", "Estimate", "Predictor", "Profile", "Snapshot"]
 
 OUTCOMES = ("ok", "error", "timeout", "cancelled")
 TRAINING_RUNS = 12_000
-_DEFAULT_RUNS = 3.5
-"""The default counts for about as much as this many runs."""
+# The default counts for about as much as _DEFAULT_RUNS runs, and past _FADING_RUNS for less and less.
+_DEFAULT_RUNS, _FADING_RUNS = 3.5, 15
 _LEAST_FOR_PROFILE = 5
 _LEAST_FOR_RATE = 30
 _LEAST_HEADROOM = log(1.1)
@@ -75,24 +75,28 @@ class Predictor:
         known = knowledge.tasks.get(task)
         if known is not None:
             known.rate, known.least = limit.false_kill_rate, limit.min
-            knowledge.predict(call, known, limit.false_kill_rate, self._model)
+            knowledge.predict(call, known, self._model)
 
         source: Source = "default"
         if known is None or not call.evidence:
-            count, timeout = 0, limit.default * exp(call.doubt)
+            # Nothing has finished yet, so a cut may only mean that the default is too short.
+            count, last_cut = 0, -inf if known is None else known.profile.cell.last_cut
+            timeout = max(limit.default, exp(last_cut + DOUBLING))
             centre, width, shape = log(limit.default / 4), 1.3, PRIOR_SHAPE
         else:
             count, centre, width = known.profile.cell.count, call.centre, call.width
-            shape = known.scores.shape or known.scores.fresh_shape(knowledge.pool)
+            shape = known.scores.shape or known.scores.fresh_shape(knowledge.pool.scores)
             if call.beyond and call.assumed_size is not None:
                 # Where sizes have hardly varied, nothing has shown that time does not follow them.
                 centre += call.beyond / (1 + 4 * known.profile.trend.variance)
-            level = max(call.usual_limit - call.beyond, call.centre + width * shape[P50] + _LEAST_HEADROOM)
+            level = max(call.usual_limit, centre + width * shape[P50] + _LEAST_HEADROOM)
             gap = log(limit.default) - level
-            level += (gap if gap > 0 else gap / 5) / sqrt(1 + (count / _DEFAULT_RUNS) ** 2)
-            timeout = seconds_of(level + call.beyond + (max(call.doubt, PROBE) if call.probe else call.doubt))
+            level += (gap if gap > 0 else gap / 5) / sqrt(
+                1 + (count / _DEFAULT_RUNS) ** 2 + (count / _FADING_RUNS) ** 4
+            )
+            timeout = seconds_of(level + (max(call.doubt, PROBE) if call.probe else call.doubt))
             if count >= _LEAST_FOR_PROFILE:
-                source = "model" if call.modelled else "profile"
+                source = "model" if call.corrections else "profile"
         if call.cut_at:
             timeout = max(timeout, _RETRY_FACTOR * call.cut_at)
         return Estimate(
@@ -131,7 +135,7 @@ class Predictor:
             call.cut_at, task.cuts.last_limit = task.cuts.last_limit, None
         # A model brings the scores of the runs that it was trained on.
         scored = model is None or call.at > model.data_until or call.task not in model.tasks
-        self._knowledge.predict(call, task, task.rate, model if scored else None)
+        self._knowledge.predict(call, task, model if scored else None)
         limit = row.limit if row.cause == "shadow" and row.limit is not None else inf
         self._learned += 1
         heappush(self._overlapping, (call.at + seconds, self._learned, call, seconds, row.outcome, limit, scored))
@@ -152,7 +156,7 @@ class Predictor:
             if call.evidence < LEAST_SCORED <= task.profile.cell.weight:
                 # It started in a first burst, before anything was known. Scoring it now is better than never.
                 call = call.again()
-                knowledge.predict(call, task, task.rate, self._model)
+                knowledge.predict(call, task, self._model)
             example = knowledge.finished(call, task, seconds, limit, scored)
         if example is not None:
             self._examples.append(example)
@@ -193,7 +197,7 @@ class Predictor:
         knowledge, old, new = self._knowledge, self._model, model._model
         # Scores describe the tier that made them. One model's hold for the next, but a profile's do not.
         if old is None:
-            knowledge.pool = Scores(POOL_RUNS, *model._scores[None])
+            knowledge.pool.scores = Scores(POOL_RUNS, *model._scores[None])
         for name in sorted(new.tasks if old is None else new.tasks - old.tasks):
             knowledge.task(name).scores = Scores(TASK_RUNS, *model._scores[name])
         if old is not None:

@@ -78,13 +78,18 @@ class Cell:
         slow = 0.5 * log(self.squares)
         self.high = 0.78 * (slow + 0.35 * (slow - typical)) + 0.22 * peak
 
-    def note(self, seconds: float) -> None:
+    def note(self, seconds: float, ended_at: float) -> None:
         """Keep a finished run for summaries."""
         if self.count < _SUMMARISED_RUNS:
             self.durations.append(seconds)
         else:
             self.durations[self.count % _SUMMARISED_RUNS] = seconds
         self.count += 1
+        self.ended_at = ended_at
+
+    def longest(self) -> float:
+        """The level of the longest recent finished run, with room to spare while there have been few."""
+        return log(max(self.durations)) + 20 / (10 + self.count)
 
     def summary(self, task: str, sizes: int | None, tenant: str | None) -> Profile:
         recent = Window(_SUMMARISED_RUNS, self.durations.tolist())
@@ -105,7 +110,8 @@ class SizeTrend:
         self.smallest, self.largest = inf, -inf
 
     def add(self, size: float, level: float) -> None:
-        count = self.count = self.count + 1
+        size, count = log(size), self.count + 1
+        self.count = count
         step = 1 / count if count < _LONG_MEMORY else 1 / _LONG_MEMORY
         across, up = size - self.mean, level - self.level
         self.mean += step * across
@@ -126,14 +132,21 @@ class SizeTrend:
                 self.slope = min(self.covariance / self.variance, _STEEPEST_TREND) * trust
 
     def at(self, size: float) -> float:
-        """How much longer than at the usual size a run of this log size takes."""
-        trend = self.slope * (size - self.mean)
+        """How much longer than at the usual size a run of this size takes."""
+        if not self.slope:
+            return 0.0
+        trend = self.slope * ((log(size) if size else self.smallest) - self.mean)
         return trend if -_LARGEST_TREND < trend < _LARGEST_TREND else _LARGEST_TREND if trend > 0 else -_LARGEST_TREND
 
     def beyond(self, size: float) -> float:
         """What to add so that, past the sizes seen, time grows at least in proportion."""
+        if not size or not self.count or (size := log(size)) <= self.mean:
+            return 0.0
         known = min(self.largest, self.mean + 3 * sqrt(self.variance) + 0.1)
-        return min((size - known) * (1 - self.slope), _LARGEST_TREND) if size > known and self.slope < 1 else 0.0
+        if size <= known or self.slope >= 1:
+            return 0.0
+        # Sizes that have ranged over orders of magnitude have already shown what they do.
+        return min((size - known) * (1 - self.slope) / max(self.variance, 1.0), _LARGEST_TREND)
 
 
 class TaskProfile:
@@ -164,7 +177,7 @@ class TaskProfile:
         self.median, self.p90, self.top = ordered[last // 2], ordered[-1 - last // 10], ordered[-1 - (last + 10) // 40]
 
     def outlook(
-        self, by_size: Cell | None, by_tenant: Cell | None, by_both: Cell | None, thin: float
+        self, by_size: Cell, by_tenant: Cell, by_both: Cell, thin: float
     ) -> tuple[float, float, float, float, float]:
         """The next run's centre, its typical and high (about p98) levels, its tail's scale, and the noise.
 
@@ -177,7 +190,7 @@ class TaskProfile:
         noise += (1 - noise) * 5 / (5 + cell.weight)
         # Each narrower cell pulls by its count against a prior count, which is smaller the more the cells explain.
         for narrower, centre_prior, prior in ((by_size, 8, 28), (by_tenant, 2, 22), (by_both, 2, 90)):
-            if narrower is not None and (count := narrower.weight):
+            if count := narrower.weight:
                 centre += count / (count + centre_prior * noise) * (narrower.centre - centre)
                 if count > 100:
                     count = 100

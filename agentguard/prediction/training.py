@@ -11,10 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agentguard._errors import ModelError
-from agentguard.prediction.calibration import FLOORED_SCORE, POOL_RUNS, TASK_RUNS
+from agentguard.prediction.calibration import FLOORED_SCORE, POOL_RUNS, TASK_RUNS, width_of
 from agentguard.prediction.calls import INPUTS, MOST_FEATURES, Example
 from agentguard.prediction.conversion import Head, to_onnx
-from agentguard.prediction.knowledge import width_of
 from agentguard.prediction.model import Model, Schema
 from agentguard.prediction.model_file import FORMAT, MODEL_ENTRY, entry, seal
 from agentguard.prediction.snapshot import HIGH_QUANTILE
@@ -152,7 +151,7 @@ def _scores(
     found: defaultdict[str | None, list[tuple[float, float]]] = defaultdict(list, {None: []})
     for example, corrections in zip(examples, held_out, strict=True):
         centre, high = example.served or corrections
-        score = round((example.above_high - high) / example.scale, 4)
+        score = round((example.at_risk - high) / example.scale, 4)
         width = width_of(centre, example.above_centre - example.above_high + high)
         deviation = round((example.above_centre - centre) / width, 4)
         found[example.task].append((score, deviation))
