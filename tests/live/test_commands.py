@@ -63,9 +63,36 @@ def test_train_on_an_empty_store_says_how_to_get_history(command):
     assert code == 1 and "history import" in text
 
 
-@pytest.mark.parametrize("name", ["train"])
+@pytest.mark.parametrize("name", ["train", "replay"])
 def test_a_bad_row_is_named_by_its_line(command, name):
     rows = steady_rows("tool", 10)
     rows[3] = rows[3]._replace(duration="soon")
     code, text = command(name, write(rows))
     assert code == 2 and "line 5" in text and text.count("\n") == 1
+
+
+def test_replay_shows_learned_limits_beside_the_fixed_limit_and_the_rules(command, tmp_path):
+    file = write(steady_rows("quick", 2, count=500) + steady_rows("slow", 100, count=500))
+    code, text = command("replay", file, "--default", "5m", "--no-train", "--json")
+    report = json.loads(text)
+    assert (code, report["rows"], report["fixed"]["wait"]) == (0, 1000, pytest.approx(300))
+    assert report["learned"]["wait"] < 60 and report["learned"]["false_kills"] < 0.02
+    assert len(report["rules"]) >= 4
+
+    table = command("replay", file, "--default", "5m", "--no-train")[1]
+    (line,) = [line for line in table.splitlines() if line.startswith("learned")]
+    assert f"{report['learned']['false_kills']:.2%}" in line and f"{report['learned']['wait']:.3g} s" in line
+    assert all(rule["name"] in table for rule in report["rules"])
+    assert [path.name for path in tmp_path.iterdir()] == [file]
+
+
+def test_replay_takes_one_task_and_another_target(command):
+    file = write(steady_rows("quick", 2) + steady_rows("扫描", 100))
+    report = json.loads(command("replay", file, "--task", "扫描", "--false-kill-rate", "0.05", "--json")[1])
+    assert (report["rows"], report["limit"]["false_kill_rate"]) == (150, 0.05)
+    assert command("replay", file, "--task", "other") == (2, "agentguard: runs.csv has no task named 'other'\n")
+
+
+def test_replay_of_too_few_runs_says_how_many_it_needs(command):
+    code, text = command("replay", write(steady_rows("tool", 10, count=3)))
+    assert code == 2 and "at least 10 runs" in text

@@ -170,6 +170,7 @@ def test_a_bad_default_store_never_fails_the_work(monkeypatch, caplog, tmp_path,
 
     assert run(main) < 60
     eventually(lambda: "cannot be" in caplog.text)
+    (tmp_path / "junk.db").unlink()  # Or the rows that wait for it are tried again, aloud, at exit.
 
 
 def test_the_background_ends_when_idle(store, eager):

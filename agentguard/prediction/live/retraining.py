@@ -2,8 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from functools import cache
-from importlib.util import find_spec
 
 from agentguard._settings import settings
 from agentguard.prediction.history.log import History
@@ -11,6 +9,7 @@ from agentguard.prediction.history.rows import HistoryRow
 from agentguard.prediction.live import models
 from agentguard.prediction.live.background import Chore, undisturbed
 from agentguard.prediction.live.learner import Learner
+from agentguard.prediction.rules import can_train
 
 RECENT_ROWS = 20_000
 """How much history a process starts from, and a model is trained on."""
@@ -21,11 +20,6 @@ LONGEST_GAP = 3600.0
 _GROWTH = 0.2
 _LEAST_NEW_ROWS = 50
 _DAY = 86_400.0
-
-
-@cache
-def can_train() -> bool:
-    return find_spec("lightgbm") is not None
 
 
 class Retrainer:
