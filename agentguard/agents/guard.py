@@ -101,6 +101,7 @@ class AgentGuard:
         budget, saving = current_budget(), in_run()
         call = ToolCall(
             name,
+            kind,
             arguments,
             run,
             lambda: (call_id, dict(arguments) if key is None else key()),
@@ -110,4 +111,4 @@ class AgentGuard:
             self._policy.reserve_in(budget),
             harmless=bool(own and own.get("idempotent")),
         )
-        return await self._tools.call(call, kind, span)
+        return await self._tools.call(call, span)

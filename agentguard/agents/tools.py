@@ -13,6 +13,7 @@ from agentguard.agents.options import Policy
 from agentguard.agents.turns import only_reserve_left
 from agentguard.budgets import Budget, current_budget
 from agentguard.budgets.scope import leaves
+from agentguard.checkpoints import records
 from agentguard.steps import StepOptions, is_transient, step
 from agentguard.steps.attempt import Attempt
 from agentguard.steps.plain import call_hook
@@ -37,6 +38,7 @@ class NoResult:
 @dataclass(slots=True)
 class ToolCall:
     name: str
+    kind: Kind
     arguments: Mapping[str, Any]
     run: Callable[[], Awaitable[Any]]
     identity: Callable[[], object]
@@ -77,6 +79,8 @@ async def _run_tool(call: ToolCall) -> object:
         return call.pack_no_result(error)
     except call.control_flow as signal:
         _may_run_again()
+        if call.kind == "step":
+            _own_step_may_run_again()
         raise _Passing(signal) from None
     except Exception as error:
         if _is_an_answer(error):
@@ -90,6 +94,19 @@ def _may_run_again() -> None:
     scope = current_budget()
     if scope is not None and isinstance(scope.frame, Attempt):
         scope.frame.performed = False
+
+
+def _own_step_may_run_again() -> None:
+    """A tool that is a step knows nothing of control flow, and has taken the pause for an unknown outcome."""
+    scope = current_budget()
+    if scope is None or not isinstance(scope.frame, Attempt) or (entry := scope.frame.entry) is None:
+        return
+    journal = entry.journal
+    for call in list(journal.state.unsettled):
+        if (effect := journal.state.effects.get(call)) and effect.ancestors[-1:] == (entry.key,):
+            journal.ledger.remove(call, effect)
+            journal.state.apply((records.CLEARED, call))
+            journal.note((records.CLEARED, call))
 
 
 def _is_an_answer(error: Exception) -> bool:
@@ -152,9 +169,9 @@ class ToolSteps:
         variant = base.with_options(reserve=reserve, span=given.get("span", span))
         return variant, reserve, bool(given.get("idempotent"))
 
-    async def call(self, call: ToolCall, kind: Kind, span: bool) -> Any:
-        tool_step, call.reserve, idempotent = self._variant(call.name, kind, span, call.reserve)
-        if kind == "function":
+    async def call(self, call: ToolCall, span: bool) -> Any:
+        tool_step, call.reserve, idempotent = self._variant(call.name, call.kind, span, call.reserve)
+        if call.kind == "function":
             call.harmless = idempotent
         try:
             packed = await tool_step(call)

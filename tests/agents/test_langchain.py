@@ -79,8 +79,8 @@ async def test_invoke_is_journaled_too(server):
     assert len(calls) == 1 and len(server.requests) == 2
 
 
-@pytest.mark.parametrize("plain", [False, True])
-async def test_an_interrupt_passes_through_and_leaves_no_doubt(server, plain):
+@pytest.mark.parametrize("kind", ["plain", "async", "step"])
+async def test_an_interrupt_passes_through_and_leaves_no_doubt(server, kind):
     paid = []
 
     def pay() -> str:
@@ -91,7 +91,8 @@ async def test_an_interrupt_passes_through_and_leaves_no_doubt(server, plain):
         return pay()
 
     server.script = tools_then_answer(calling("pay"))
-    agent = agent_with(server, tool("pay", description="Pays.")(pay if plain else apay), checkpointer=InMemorySaver())
+    function = {"plain": pay, "async": apay, "step": ag.step(apay)}[kind]
+    agent = agent_with(server, tool("pay", description="Pays.")(function), checkpointer=InMemorySaver())
     async with ag.resumable("order"):
         assert (await agent.ainvoke(GO, THREAD))["__interrupt__"][0].value == "may I?"
     async with ag.resumable("order") as run:
@@ -204,7 +205,7 @@ async def test_anthropics_cache_breakpoint_stays_ahead_of_the_note(server):
     assert "Time left" in note["text"]
 
 
-@pytest.mark.filterwarnings("ignore:.*(beta|experimental)")
+@pytest.mark.filterwarnings("ignore:.*(beta|experimental|deprecated)")
 async def test_an_answer_streaming_as_events_runs_on_into_the_reserve(server):
     server.script = lambda request: Reply("one two three", pause=0.35)
     agent = agent_with(server, guard=Guard(reserve=29.2))
