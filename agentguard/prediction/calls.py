@@ -22,6 +22,7 @@ INPUTS = (
     "all_tasks_pace", "size", "minute_of_day", "day_of_week", "priority", "load",
 )  # fmt: skip
 """The model's built-in inputs. Durations among them are logarithms, relative to the profile's ``high``."""
+CENTRE_INPUT = INPUTS.index("centre")
 PACKED_INPUTS = Struct(f"{len(INPUTS)}f")
 
 Values = dict[str, float | str]

@@ -2,23 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import lightgbm
 import numpy as np
 from onnx import TensorProto, helper
 
+from agentguard.prediction.boosting import Head
 from agentguard.prediction.model_file import IR_VERSION, OPSET
-
-
-@dataclass(slots=True)
-class Head:
-    """One output: ``base`` plus ``factor`` times the sum of the trees."""
-
-    booster: lightgbm.Booster
-    base: float
-    factor: float
 
 
 def to_onnx(heads: Sequence[Head], width: int) -> bytes:

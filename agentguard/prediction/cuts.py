@@ -7,6 +7,7 @@ of cuts too long for the task's hang rate means that it has slowed down. And now
 from math import exp, log
 
 from agentguard.prediction.calibration import Scores
+from agentguard.prediction.calls import Call
 from agentguard.prediction.profiles import Cell
 
 OVERSHOOT = 0.3
@@ -17,6 +18,7 @@ DOUBLING = log(2)
 _MOST_DOUBT = 20.0
 _SURPRISE = 0.04
 _LONGEST_STREAK = 20
+_LIFT, _MOST_TENANT_SHARE = 0.15, 1.5
 _FADE = 1 - 1 / 400
 _PRIOR_ATTEMPTS, _PRIOR_TIMEOUTS = 100, 0.5
 _POOL_WEIGHT = 200
@@ -69,8 +71,8 @@ class Cuts:
     """What became of one task's attempts."""
 
     __slots__ = (
-        "credit", "dismissed", "false_kills", "healthy", "last_limit", "probe_cuts", "probe_gap", "probe_runs",
-        "rate", "until_probe",
+        "credit", "dismissed", "false_kills", "healthy", "last_chance", "last_limit", "probe_cuts", "probe_gap",
+        "probe_runs", "rate", "until_probe",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -80,19 +82,24 @@ class Cuts:
         self.dismissed = 0.0
         """The part of the latest streak of cuts that was put down to hangs."""
         self.last_limit: float | None = None
+        self.last_chance = 0.0
         self.until_probe: float = _FIRST_PROBE
         self.probe_gap = _FIRST_PROBE
         self.probe_cuts = self.probe_runs = 0
 
-    def finished(self, killed: bool, rescued: bool, probe: bool) -> None:
-        """``killed``: its limit would have cut it. ``rescued``: it needed the extra time that it was given."""
+    def finished(self, call: Call, seconds: float, limit: float, overshoot: float) -> None:
+        """Count a run that ended ``overshoot`` past the usual limit. If it needed extra time, so did those cut."""
+        if call.cut_at:
+            rescued, proven = seconds > call.cut_at, 1 - self.last_chance
+        else:
+            rescued, proven = overshoot > 0 and (call.probe or call.doubt > 0), self.dismissed
         self.rate.add(False)
         self.healthy = self.healthy * _FADE + 1
-        self.false_kills = self.false_kills * _FADE + killed
+        self.false_kills = self.false_kills * _FADE + (seconds > limit)
         if rescued:
-            self.false_kills += self.dismissed
-            self.healthy += self.dismissed
-        if rescued and probe:
+            self.false_kills += proven
+            self.healthy += proven
+        if rescued and call.probe:
             self.until_probe = self.probe_gap = _FIRST_PROBE
             self._begin_probe()
         elif self.probe_runs:
@@ -102,6 +109,7 @@ class Cuts:
     def cut(self, chance: float, probe: bool) -> None:
         """Count a cut that had this chance of being healthy. Hangs call for a probe, ever more rarely."""
         self.rate.add(True)
+        self.last_chance = chance
         self.healthy += chance
         self.false_kills += chance
         self.dismissed = min(self.dismissed + 1 - chance, _LONGEST_STREAK)
@@ -141,3 +149,9 @@ def settle_doubt(cell: Cell, overshoot: float) -> None:
     if cell.doubt:
         doubt = overshoot + DOUBLING / 2 if overshoot > 0 else min(cell.doubt, 2.0) * 0.6
         cell.doubt = doubt if doubt > 0.05 else 0.0
+
+
+def even_out(tenant: Cell, killed: bool, rate: float) -> None:
+    """Lift a tenant's limits for as long as it takes more than its share of the task's false kills."""
+    if killed or tenant.lift:
+        tenant.lift = min(max(tenant.lift + _LIFT * (killed - _MOST_TENANT_SHARE * rate), 0.0), 1.0)

@@ -9,6 +9,7 @@ from agentguard.prediction.cuts import (
     OVERSHOOT,
     Cuts,
     TimeoutRate,
+    even_out,
     healthy_beyond,
     raise_doubt,
     settle_doubt,
@@ -124,13 +125,14 @@ class Knowledge:
             seconds = min(max(seconds, _SHORTEST), _LONGEST)
         level, cells = log(seconds), self._cells(call, task)
         overshoot = level - call.usual_limit if call.evidence else 0.0
-        rescued = seconds > call.cut_at if call.cut_at else overshoot > 0 and (call.probe or call.doubt > 0)
-        task.cuts.finished(seconds > limit, rescued, call.probe)
+        task.cuts.finished(call, seconds, limit, overshoot)
         self.timeouts.add(False)
         for cell in cells:
             cell.note(seconds, call.at + seconds)
             if cell.streak or cell.doubt:
                 settle_doubt(cell, overshoot)
+        if call.tenant is not None:
+            even_out(cells[1], overshoot > 0, task.rate)
         if call.size:
             task.profile.trend.add(call.size, level)
         self.pool.note_level(level)
@@ -142,7 +144,7 @@ class Knowledge:
         level, cells, cuts = log(min(max(seconds, _SHORTEST), _LONGEST)), self._cells(call, task), task.cuts
         for cell in cells:
             cell.last_cut = level - call.trend
-        cuts.last_limit = seconds
+        cuts.last_limit, cuts.last_chance = seconds, 0.0
         if call.cut_at:  # The same call again.
             return None
         timeout_rate = max(cuts.rate.share(), self.timeouts.share())
@@ -165,6 +167,8 @@ class Knowledge:
         cuts.cut(chance, call.probe)
         if not cuts.believe(chance):
             return None
+        if call.tenant is not None:
+            even_out(cells[1], True, task.rate)
         # A hang that was believed must not lift the profile past all evidence, or the next would lift it further.
         self._profile(call, task, bound - suspicion * max(bound - longest, 0.0), cells)
         self.pool.note_level(bound - suspicion * max(bound - self.pool.longest, 0.0))

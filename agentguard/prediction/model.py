@@ -7,7 +7,7 @@ from struct import Struct
 from typing import TYPE_CHECKING, Any
 
 from agentguard._errors import ModelError
-from agentguard.prediction.calls import INPUTS, MISSING, PACKED_INPUTS, Call, Example
+from agentguard.prediction.calls import CENTRE_INPUT, INPUTS, MISSING, PACKED_INPUTS, Call, Example
 from agentguard.prediction.model_file import MODEL_ENTRY, check_format, unseal
 
 if TYPE_CHECKING:
@@ -63,6 +63,7 @@ class Model:
             about = self._about()
             self.trained_at, self.data_until = float(about["trained_at"]), float(about["data_until"])
             self.schema = Schema(about["tasks"], about["tenants"], about["numbers"], about["strings"])
+            self._follow = float(about["follow"])
             self.tasks = frozenset(self.schema.tasks)
             self._bind(len(INPUTS) + self.schema.width)
         except ModelError:
@@ -100,12 +101,19 @@ class Model:
         self._pack_further(self._row, PACKED_INPUTS.size, *self.schema.encode(call))
         self._session.run_with_iobinding(self._binding)
         centre, high = _CORRECTIONS.unpack(self._result)
+        high += self._follow * (centre + call.profile_centre - call.profile_high)
         return (centre, high) if abs(centre) + abs(high) < _LARGEST_CORRECTION else (0.0, 0.0)
 
-    def correct_many(self, matrix: "Matrix") -> "Matrix":
+    def outputs(self, matrix: "Matrix") -> "Matrix":
         """Safe beside ``correct`` in another thread."""
-        corrections: Matrix = self._session.run(None, {"inputs": matrix})[0]
-        return corrections
+        outputs: Matrix = self._session.run(None, {"inputs": matrix})[0]
+        return outputs
+
+    def high_corrections(self, examples: Sequence[Example]) -> list[float]:
+        matrix = self.schema.matrix(examples)
+        centres, highs = self.outputs(matrix).T
+        corrections = (highs + self._follow * (centres + matrix[:, CENTRE_INPUT])).tolist()
+        return [high if run.task in self.tasks else 0.0 for run, high in zip(examples, corrections, strict=True)]
 
     def carried_scores(self) -> CarriedScores:
         try:

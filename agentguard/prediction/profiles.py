@@ -50,15 +50,15 @@ class Cell:
     """The runs of one task, or those of them that share a size class, a tenant or both."""
 
     __slots__ = (
-        "centre", "count", "doubt", "durations", "ended_at", "high", "last", "last_cut", "last_size", "peak", "roots",
-        "squares", "streak", "typical", "weight",
+        "centre", "count", "doubt", "durations", "ended_at", "high", "last", "last_cut", "last_size", "lift", "peak",
+        "roots", "squares", "streak", "typical", "weight",
     )  # fmt: skip
 
     def __init__(self) -> None:
         self.count = self.weight = self.streak = 0
         self.durations = array("f")
         self.centre = self.typical = self.high = self.peak = self.last = self.roots = self.squares = 0.0
-        self.doubt = self.ended_at = 0.0
+        self.doubt = self.lift = self.ended_at = 0.0
         self.last_cut = -inf
         self.last_size: float | None = None
 
@@ -204,4 +204,4 @@ class TaskProfile:
             high += 0.64 * sqrt(noise) * gap / (1 + 0.4 * gap)
         high += 0.07 * (self.top - self.p90)
         scale = sqrt(0.05 + 1.6 * thin + (high - typical if high > typical else 0.0))
-        return centre, typical, high + 0.6 * scale, scale, noise
+        return centre, typical, high + (0.6 + by_tenant.lift) * scale, scale, noise

@@ -68,11 +68,8 @@ class Snapshot:
         return newer[-_MOST_JUDGED:]
 
     def _corrections(self, model: Model | None, chosen: list[int]) -> list[float]:
-        if model is None:
-            return [0.0] * len(chosen)
         runs = [self._examples[index] for index in chosen]
-        highs = model.correct_many(model.schema.matrix(runs))[:, 1].tolist()
-        return [high if run.task in model.tasks else 0.0 for run, high in zip(runs, highs, strict=True)]
+        return [0.0] * len(runs) if model is None else model.high_corrections(runs)
 
     def _no_worse(self, chosen: list[int], corrections: list[float]) -> bool:
         """Tail losses are noisy, so worse means by a twentieth and by two standard errors."""

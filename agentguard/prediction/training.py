@@ -4,116 +4,80 @@ import json
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from itertools import pairwise
 
-import lightgbm
 import numpy as np
-from numpy.typing import NDArray
 
 from agentguard._errors import ModelError
+from agentguard.prediction.boosting import Head, Vector, best_share, binned, boost
 from agentguard.prediction.calibration import FLOORED_SCORE, POOL_RUNS, TASK_RUNS, width_of
-from agentguard.prediction.calls import INPUTS, MOST_FEATURES, Example
-from agentguard.prediction.conversion import Head, to_onnx
+from agentguard.prediction.calls import CENTRE_INPUT, INPUTS, MOST_FEATURES, Example
+from agentguard.prediction.conversion import to_onnx
 from agentguard.prediction.model import Model, Schema
 from agentguard.prediction.model_file import FORMAT, MODEL_ENTRY, entry, seal
 from agentguard.prediction.snapshot import HIGH_QUANTILE
 
-Vector = NDArray[np.float64]
-
 _FOLDS = 3
 _MOST_CATEGORIES = 500
 _LEAST_IN_CATEGORY = 5
-_CENTRE_ROUNDS, _HIGH_ROUNDS = 30, 50
-# Tails are learned from few runs. Small trees with random splits generalised best.
-_TREES = {
-    "num_leaves": 8,
-    "min_data_in_leaf": 20,
-    "lambda_l2": 2,
-    "learning_rate": 0.2,
-    "feature_fraction": 0.5,
-    "extra_trees": True,
-    "max_bin": 63,
-    "use_missing": False,
-    "feature_pre_filter": False,
-    "force_col_wise": True,
-    "num_threads": 1,
-    "verbose": -1,
-}
+_SHARES = (0.25, 0.5, 0.75, 1.0)
+_FOLLOW = (0.0, 0.25, 0.5, 0.75, 1.0)
+
+
+class _Fit:
+    """One training set: every run but those of a span of time, since neighbouring runs are alike."""
+
+    def __init__(self, examples: Sequence[Example], start: int, end: int) -> None:
+        self.left_out = slice(start, end)
+        self.schema = _schema([*examples[:start], *examples[end:]])
+        self.matrix = self.schema.matrix(examples)
+        self._data = binned(np.delete(self.matrix, self.left_out, axis=0))
+
+    def boost(self, target: Vector, quantile: float) -> Head:
+        return boost(self._data, np.delete(target, self.left_out), quantile)
+
+
+def _head(whole: _Fit, folds: list[_Fit], target: Vector, quantile: float) -> tuple[Head, Vector]:
+    """A head, scaled down to what held-out runs bear out, and its held-out prediction for each run."""
+    head = whole.boost(target, quantile)
+    moves = np.concatenate([fold.boost(target, quantile).predict(fold.matrix[fold.left_out]) for fold in folds])
+    moves -= head.base
+    trust = best_share(target, moves, quantile, _SHARES)
+    head.factor *= trust
+    return head, head.base + trust * moves
 
 
 def train(examples: Sequence[Example]) -> tuple[Model, list[float]]:
     """Return the model, and for each run the high correction of a like model that was trained without it."""
-    targets = np.array([(example.above_centre, example.above_high) for example in examples])
-    held_out = np.zeros_like(targets)
-    # Folds are spans of time, because neighbouring runs are alike.
-    for fold in np.array_split(np.arange(len(examples)), _FOLDS):
-        start, end = fold[0], fold[-1] + 1
-        schema, _, heads = _fit([*examples[:start], *examples[end:]], np.delete(targets, fold, axis=0))
-        held_out[fold] = _predict(heads, schema.matrix(examples[start:end]))
-    schema, matrix, heads = _fit(examples, targets)
-    for column, (head, quantile) in enumerate(zip(heads, (0.5, HIGH_QUANTILE), strict=True)):
-        trust = _trust(targets[:, column], held_out[:, column] - head.base, quantile)
-        held_out[:, column] = head.base + trust * (held_out[:, column] - head.base)
-        head.factor *= trust
+    edges = [len(examples) * fold // _FOLDS for fold in range(_FOLDS + 1)]
+    whole, folds = _Fit(examples, 0, 0), [_Fit(examples, *span) for span in pairwise(edges)]
+    schema, matrix = whole.schema, whole.matrix
+    above_centre, above_high = np.array([(example.above_centre, example.above_high) for example in examples]).T
+    centre_head, centres = _head(whole, folds, above_centre, 0.5)
+    # Where inputs move a whole distribution, the tail can follow the centre, which is learned from far more runs.
+    lead = centres + matrix[:, CENTRE_INPUT]
+    follow = best_share(above_high, lead, HIGH_QUANTILE, _FOLLOW)
+    high_head, highs = _head(whole, folds, above_high - follow * lead, HIGH_QUANTILE)
+    highs += follow * lead
+    heads = [centre_head, high_head]
 
     about = {
         "format": FORMAT,
         "trained_at": time.time(),
         "data_until": max(example.at for example in examples),
         "inputs": INPUTS,
+        "follow": follow,
         "tasks": schema.tasks,
         "tenants": schema.tenants,
         "numbers": schema.numbers,
         "strings": schema.strings,
-        "scores": _scores(examples, held_out.tolist()),
+        "scores": _scores(examples, np.column_stack([centres, highs]).tolist()),
     }
     model = Model(seal(to_onnx(heads, matrix.shape[1]) + entry(MODEL_ENTRY, json.dumps(about))))
     sample = matrix[-1000:]
-    if not np.allclose(model.correct_many(sample), _predict(heads, sample), atol=1e-3):
+    if not np.allclose(model.outputs(sample), np.column_stack([head.predict(sample) for head in heads]), atol=1e-3):
         raise ModelError("the ONNX model does not give the predictions of the model that it was converted from")
-    return model, held_out[:, 1].tolist()
-
-
-def _fit(examples: Sequence[Example], targets: Vector) -> tuple[Schema, NDArray[np.float32], list[Head]]:
-    schema = _schema(examples)
-    matrix = schema.matrix(examples)
-    data = lightgbm.Dataset(matrix, params=_TREES, free_raw_data=False)
-    return (
-        schema,
-        matrix,
-        [_boost(data, targets[:, 0], 0.5, _CENTRE_ROUNDS), _boost(data, targets[:, 1], HIGH_QUANTILE, _HIGH_ROUNDS)],
-    )
-
-
-def _boost(data: lightgbm.Dataset, target: Vector, quantile: float, rounds: int) -> Head:
-    """Minimise a smoothed quantile loss, which also learns from the runs that come near the quantile."""
-    base, low, high = np.quantile(target, (quantile, 0.7, 0.95))
-    smoothing = 0.2 * max(high - low, 0.02)
-    scaled = (target - base) / smoothing
-
-    def slopes(predicted: Any, _: object) -> tuple[Vector, Vector]:
-        above = 1 / (1 + np.exp(np.clip(predicted - scaled, -30, 30)))
-        return 1 - quantile - above, (above * (1 - above) + min(1 - quantile, 0.1)) / 2
-
-    booster = lightgbm.train({**_TREES, "objective": slopes}, data, rounds)
-    return Head(booster, float(base), float(smoothing))
-
-
-def _predict(heads: list[Head], matrix: NDArray[np.float32]) -> Vector:
-    return np.column_stack(
-        [head.base + head.factor * np.asarray(head.booster.predict(matrix, num_threads=1)) for head in heads]
-    )
-
-
-def _trust(target: Vector, correction: Vector, quantile: float) -> float:
-    """The share of the corrections that did best on held-out runs."""
-
-    def loss(share: float) -> float:
-        misses = target - share * correction
-        misses -= np.quantile(misses, quantile)
-        return float(np.mean(misses * (quantile - (misses < 0))))
-
-    return min((0.25, 0.5, 0.75, 1.0), key=loss)
+    return model, highs.tolist()
 
 
 def _schema(examples: Sequence[Example]) -> Schema:
