@@ -10,11 +10,13 @@ AgentGuardError
 ├── ModelError
 ├── NotPerformed
 ├── OutcomeUnknown
+├── OutputTooLarge
 ├── RunLocked
 ├── TooManyStrays
 └── WorkerDied
 """
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 Reason = Literal["deadline", "idle", "stalled"]
@@ -90,6 +92,14 @@ class OutcomeUnknown(AgentGuardError):
         self.step = step
 
 
+class OutputTooLarge(AgentGuardError):
+    """A command printed more than ``max_output``. It ran to its end: ``completed`` has its code and what was kept."""
+
+    def __init__(self, message: str = "", *, completed: Any = None) -> None:
+        super().__init__(message)
+        self.completed = completed
+
+
 class RunLocked(AgentGuardError):
     """Another owner holds the run."""
 
@@ -105,3 +115,12 @@ class TooManyStrays(AgentGuardError):
 
 class WorkerDied(AgentGuardError):
     """The process that ran an isolated step ended without an answer."""
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    """The error itself, or those inside it if it is a group."""
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from leaves(inner)
+    else:
+        yield error

@@ -1,6 +1,5 @@
 """The one primitive: a scope with a deadline that everything inside it inherits."""
 
-import asyncio
 import inspect
 import time
 from collections.abc import Callable, Iterator
@@ -12,19 +11,18 @@ from typing import Any, Self
 import anyio
 
 from agentguard._errors import BudgetExceeded, Reason
-from agentguard.budgets import reports, timings, watchdog
+from agentguard._errors import leaves as leaves
+from agentguard.budgets import alarms, expiry, reports, timings, watchdog
 from agentguard.budgets.clock import Clock, Timer, find_clock
 from agentguard.budgets.frames import Frame
 from agentguard.budgets.progress import Progress
 from agentguard.budgets.protocols import AdaptiveLimit, Allowance, Eta, Work
 from agentguard.telemetry import spans
-from agentguard.telemetry.events import Slow, emit
 
 current: ContextVar["Budget | None"] = ContextVar("agentguard.budget")
 # The budget that started this process, if any: the parent of those that have no other.
 inherited: "list[Budget | None]" = [None]
 
-_MAX_CAUSES = 8
 _MISUSE = (
     "was left in another task than the one that entered it, or before a budget inside it. Likely causes: a yield "
     "inside the block (put @step on the async generator instead), or __enter__ and __exit__ called by hand"
@@ -78,9 +76,9 @@ class Budget:
     _prefix = ""
     _skew = 0.0
     _children: "set[Budget] | None" = None
-    _idle_timer: Timer | None = None
-    _slow_timer: Timer | None = None
-    _hook_result: Any = None
+    idle_timer: Timer | None = None
+    slow_timer: Timer | None = None
+    hook_result: Any = None
     _identity: object = None
     _token: "Token[Budget | None]"
 
@@ -93,7 +91,7 @@ class Budget:
         self.parent: Budget | None = None
         self.clock: Clock | None = None
         self.now: Callable[[], float] = time.monotonic
-        self._scope: anyio.CancelScope | None = None
+        self.cancel_scope: anyio.CancelScope | None = None
 
     @property
     def path(self) -> str:
@@ -191,7 +189,7 @@ class Budget:
             self._check_share(inf)
         self.deadline = deadline
         if deadline <= now or (self.movable and self.blame() is not None):
-            self._enter_expired()
+            expiry.enter_expired(self)
 
         if self.traced and spans.recording():
             self.span = spans.Span(self.name or "", {})
@@ -199,21 +197,21 @@ class Budget:
             self.clock = clock
             if deadline != inf or self.movable or self.detached:
                 # Also when the parent's deadline is the earlier: its scope may be another task's, or behind a shield.
-                scope = self._scope = clock.scope(deadline=deadline, shield=self.detached)
+                scope = self.cancel_scope = clock.scope(deadline=deadline, shield=self.detached)
                 scope.__enter__()
             clock.live[self] = task
             if not clock.watched:
                 watchdog.watch(clock)
         if self.movable:
-            self._watch_idle()
-            self._watch_slow()
+            alarms.watch_idle(self)
+            alarms.watch_slow(self)
         self._token = current.set(self)
         return self
 
     async def __aenter__(self) -> Self:
         if self.adaptive is not None:
             await self.adaptive.prepare(work_inside(current_budget(), self.name or ""))
-        self._hook_result = ()  # Says that an async on_timeout can be awaited.
+        self.hook_result = ()  # Says that an async on_timeout can be awaited.
         try:
             return self.__enter__()
         finally:
@@ -225,7 +223,7 @@ class Budget:
 
     def _check_share(self, ceiling: float) -> None:
         if ceiling == inf and self.seconds == inf:
-            self._unlink()
+            self.unlink()
             raise ValueError("share needs an enclosing budget with a deadline, or seconds of its own")
 
     def _earliest(self, parent: "Budget") -> float:
@@ -239,21 +237,6 @@ class Budget:
         own = self.started + self.seconds
         # Sums of floats that should tie can differ in their last bits, and a tie belongs to the outer budget.
         return own if own < deadline - 1e-9 else deadline
-
-    def _enter_expired(self) -> None:
-        blamed = self.blame() or self.binding()
-        if blamed is self and self.optional:
-            self.reason = "deadline"
-            return
-        self.ended = self.started
-        self.refused = True
-        self._unlink()
-        if blamed is not self:
-            self.outcome, self.cut_by = "cancelled", blamed
-            raise blamed.error()
-        if self.traced and spans.recording():
-            self.span = spans.Span(self.name or "", {})
-        raise self._time_out()
 
     # Whose time ran out
 
@@ -270,7 +253,7 @@ class Budget:
         for budget in self.lineage():
             now = budget.now()
             if budget.idle is not None and budget.ended is None:
-                budget._check_idle(now)  # There may be no loop to run its timer, or it may be blocked.
+                alarms.check_idle(budget, now)  # There may be no loop to run its timer, or it may be blocked.
             if budget.reason is not None:
                 blamed = budget
             elif now >= budget.deadline:
@@ -317,34 +300,13 @@ class Budget:
                 child._move()
 
     def _move_scope(self) -> None:
-        if self._scope is not None and self.ended is None:
-            self._scope.deadline = self.deadline
+        if self.cancel_scope is not None and self.ended is None:
+            self.cancel_scope.deadline = self.deadline
 
     def _adopt_child(self, child: "Budget") -> None:
         if self._children is None:
             self._children = set()
         self._children.add(child)
-
-    def _check_idle(self, now: float) -> None:
-        if self.idle is not None and self.last_beat + self.idle <= now < self.deadline:
-            self.expire("idle")
-
-    def _watch_idle(self) -> None:
-        # A beat only notes the time, so it is cheap and safe from any thread; the timer then sets itself again.
-        if self.idle is not None and self.clock is not None:
-            now = self.now()
-            self._check_idle(now)
-            if self.reason is None and now < self.deadline:
-                self._idle_timer = self.clock.call_at(min(self.last_beat, now) + self.idle, self._watch_idle)
-
-    def _watch_slow(self) -> None:
-        if self.allowance is None or self.clock is None or self.started is None:
-            return
-        due = self.started + self.allowance.slow_at
-        if self.now() >= due:
-            emit(Slow(self.path, self.elapsed, self.allowance.p95, self.limit))
-        elif due != inf:
-            self._slow_timer = self.clock.call_at(due, self._watch_slow)
 
     # Leaving
 
@@ -362,16 +324,16 @@ class Budget:
             del self.clock.live[self]
         if self.movable:
             if self.clock is None:
-                self._check_idle(self.now())
-            self._unlink()
+                alarms.check_idle(self, self.now())
+            self.unlink()
         now = self.ended = self.now()
         if exc is not None:
-            return self._leave_by(exc)
-        if self._scope is not None:
-            self._scope.__exit__(None, None, None)
+            return expiry.leave_by(self, exc)
+        if self.cancel_scope is not None:
+            self.cancel_scope.__exit__(None, None, None)
         if now >= self.deadline:
-            return self._leave_late()
-        self._close()
+            return expiry.leave_late(self)
+        self.close()
         return False
 
     async def __aexit__(
@@ -383,91 +345,18 @@ class Budget:
             await self._await_hook()
 
     async def _await_hook(self) -> None:
-        if inspect.isawaitable(self._hook_result):
-            await self._hook_result
+        if inspect.isawaitable(self.hook_result):
+            await self.hook_result
 
-    def _leave_late(self) -> bool:
-        """The body returned after the deadline: it swallowed the cancellation, or nothing could interrupt it."""
-        if self._scope is None:
-            interrupted = self.reason is not None and self.optional
-        else:
-            interrupted = self._scope.cancel_called and not self.excused
-        if interrupted:
-            return self._end_expired(self.blame() or self.binding(), None)
-        reports.overrun(self)
-        self._close()
-        return False
-
-    def _leave_by(self, exc: BaseException) -> bool:
-        scope = self._scope
-        cancelled = self.clock.cancelled if self.clock else ()
-        blamed = None
-        if all(isinstance(leaf, cancelled) or self._inherits(leaf) for leaf in leaves(exc)):
-            blamed = self.blame() or (self.binding() if scope is not None and scope.cancel_called else None)
-        if blamed is not None and blamed._scope is not None and blamed.clock is self.clock and blamed.ended is None:
-            # Its timer may be a moment behind ours, and our scope must not catch what is its to catch.
-            blamed._scope.cancel()
-
-        left: BaseException | None = exc
-        if scope is not None:
-            try:
-                if scope.__exit__(type(exc), exc, exc.__traceback__):
-                    left = None
-            except BaseExceptionGroup as rest:
-                left = rest
-            if blamed is not None and scope.cancel_called and nobody_asked_for(left):
-                left = None
-        if left is None or (blamed is not None and all(self._inherits(leaf) for leaf in leaves(left))):
-            return self._end_expired(blamed or self.binding(), exc)
-
-        if isinstance(left, Exception):
-            self.outcome = "error"
-        else:
-            self.outcome, self.cut_by = "cancelled", blamed
-        self._close(left)
-        if left is not exc:
-            raise left
-        return False
-
-    def _inherits(self, error: BaseException) -> bool:
-        """Whether ``error`` is the expiry of this budget or of one around it."""
-        token = expiry_token(error)
-        return token is not None and any(budget._identity is token for budget in self.lineage())
-
-    def _end_expired(self, blamed: "Budget", cause: BaseException | None) -> bool:
-        if blamed is not self:
-            self.outcome, self.cut_by = "cancelled", blamed
-            self._close()
-            if isinstance(cause, BudgetExceeded) and cause.token is blamed.identity:
-                return False
-            raise blamed.error() from cause
-        error = self._time_out()
-        if self.optional:
-            return True
-        raise error from cause
-
-    def _time_out(self) -> BudgetExceeded:
-        self.outcome = "timeout"
-        error = self.error()
-        reports.timed_out(self, error)
-        self._close(error)
-        if self.on_timeout is not None:
-            awaitable = self._hook_result is not None
-            self._hook_result = self.on_timeout(error)
-            if inspect.iscoroutine(self._hook_result) and not awaitable:
-                self._hook_result.close()
-                raise TypeError("an async on_timeout needs `async with budget(...)`") from error
-        return error
-
-    def _close(self, error: BaseException | None = None) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         parent = self.parent
         if parent is not None and (self.name is not None or self.tally is not None):
             reports.tell_parent(self, parent)
         if self.traced:
             reports.closed(self, error)
 
-    def _unlink(self) -> None:
-        for timer in (self._idle_timer, self._slow_timer):
+    def unlink(self) -> None:
+        for timer in (self.idle_timer, self.slow_timer):
             if timer is not None:
                 timer.cancel()
         # A budget stays linked for as long as tasks that were started inside it are under budgets of their own.
@@ -480,20 +369,13 @@ class Budget:
 
     def _disarm(self) -> None:
         """After misuse: the task that entered it is still inside its scope, and must not be cancelled for it."""
-        self._unlink()
+        self.unlink()
         self.seconds, self.share, self.reserve, self.idle = inf, None, 0.0, None
         self.deadline = inf if self.parent is None else self.parent.deadline + self._skew
         if self.clock is not None:
             self.clock.live.pop(self, None)
-        if self._scope is not None and find_clock() is self.clock:
-            self._scope.deadline = inf
-
-
-def nobody_asked_for(error: BaseException | None) -> bool:
-    """An ``asyncio.timeout`` that fires together with our scope leaves a cancellation that neither of them catches."""
-    if not isinstance(error, asyncio.CancelledError) or (task := asyncio.current_task()) is None:
-        return False
-    return task.cancelling() == 0 and anyio.current_effective_deadline() != -inf
+        if self.cancel_scope is not None and find_clock() is self.clock:
+            self.cancel_scope.deadline = inf
 
 
 def work_inside(outer: Budget | None, task: str) -> Work:
@@ -501,22 +383,3 @@ def work_inside(outer: Budget | None, task: str) -> Work:
         return Work(task)
     frame = outer.frame or Frame
     return Work(task, outer.path, frame.store, frame.run_id)
-
-
-def expiry_token(error: BaseException | None) -> object:
-    """Whose expiry an error is, also when a library has wrapped it in an error of its own."""
-    for _ in range(_MAX_CAUSES):
-        if isinstance(error, BudgetExceeded):
-            return error.token
-        if not isinstance(error, Exception):
-            break
-        error = error.__cause__
-    return None
-
-
-def leaves(error: BaseException) -> Iterator[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        for inner in error.exceptions:
-            yield from leaves(inner)
-    else:
-        yield error

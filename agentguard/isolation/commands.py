@@ -9,12 +9,13 @@ from typing import Any
 import anyio.lowlevel
 
 from agentguard import _options
+from agentguard._errors import OutputTooLarge
 from agentguard._options import Seconds
 from agentguard.budgets.clock import Clock, loop_clock
 from agentguard.budgets.environment import child_environment
 from agentguard.budgets.scope import Budget
 from agentguard.isolation.children import Child, see_through
-from agentguard.isolation.output import Output, OutputTooLarge
+from agentguard.isolation.output import Output
 from agentguard.isolation.pipes import Ends, Reader, Watch, Writer
 from agentguard.isolation.stalls import watch_for_stall
 from agentguard.isolation.surroundings import environment, native, without_deadline

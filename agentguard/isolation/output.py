@@ -1,9 +1,7 @@
 """What a command has printed, kept up to a cap and offered as the partial result."""
 
 import logging
-import subprocess
 
-from agentguard._errors import AgentGuardError
 from agentguard.budgets.api import beat
 from agentguard.budgets.clock import Clock, Timer
 from agentguard.budgets.scope import Budget
@@ -12,14 +10,6 @@ log = logging.getLogger("agentguard")
 
 _ALWAYS_COPIED = 1 << 16
 _COPIED_PER_SECOND = 100e6
-
-
-class OutputTooLarge(AgentGuardError):
-    """A command printed more than ``max_output``. It ran to its end: ``completed`` has its code and what was kept."""
-
-    def __init__(self, message: str = "", *, completed: "subprocess.CompletedProcess[bytes] | None" = None) -> None:
-        super().__init__(message)
-        self.completed = completed
 
 
 class Output:

@@ -42,9 +42,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file name, which tracebacks need.
         if isinstance(value, staticmethod):
             return type(value), (value.__func__,)
-        if type(value).__module__ == "agentguard.steps.options":
-            # A step that cannot be imported is made again from its options. A pool's slots stay with the parent.
-            return type(value), (value.function, {**value.options, "pool": None})
         return super().reducer_override(value)
 
 

@@ -17,9 +17,9 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any
 
-from agentguard._errors import BudgetExceeded, WorkerDied
+from agentguard._errors import BudgetExceeded, WorkerDied, leaves
 from agentguard.budgets.frames import Cleanup, Frame
-from agentguard.budgets.scope import Budget, leaves
+from agentguard.budgets.scope import Budget
 from agentguard.isolation import definitions, pickling, surroundings
 from agentguard.isolation.beats import Beats
 from agentguard.isolation.channel import Message, Surroundings, pack, read_messages

@@ -4,9 +4,17 @@ import logging
 from math import inf
 from typing import Any
 
-from agentguard._errors import BreakerOpen, BudgetExceeded, CheckpointError, OutcomeUnknown, RunLocked, TooManyStrays
+from agentguard._errors import (
+    BreakerOpen,
+    BudgetExceeded,
+    CheckpointError,
+    OutcomeUnknown,
+    RunLocked,
+    TooManyStrays,
+    leaves,
+)
 from agentguard.budgets.frames import NOTHING
-from agentguard.budgets.scope import Budget, leaves
+from agentguard.budgets.scope import Budget
 from agentguard.steps.attempt import Attempt
 from agentguard.steps.cleanups import run_cleanups
 from agentguard.steps.observe import attempt_ended

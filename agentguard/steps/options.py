@@ -122,6 +122,15 @@ class Spec:
         self.is_predicted = bool(self.adaptive or self.pool or self.hedge == "p95" or self.refuse_hopeless)
         self.is_watched = bool(self.idle or self.stall or self.first_item)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker makes a step that it cannot import again from its options. A pool's slots stay here."""
+        return Spec, (self.function, {**self.options, "pool": None})
+
+    def __copy__(self) -> "Spec":
+        twin = Spec.__new__(Spec)
+        vars(twin).update(vars(self))
+        return twin
+
     def _given(self, option: str, check: Callable[[str, Any], Any]) -> Any:
         value = self.options.get(option)
         return None if value is None else check(option, value)

@@ -9,10 +9,9 @@ from typing import Any
 import anyio
 import tenacity
 
-from agentguard._errors import BreakerOpen, CheckpointError, OutcomeUnknown, RunLocked, TooManyStrays
+from agentguard._errors import BreakerOpen, CheckpointError, OutcomeUnknown, RunLocked, TooManyStrays, leaves
 from agentguard.budgets import reports
 from agentguard.budgets.clock import loop_clock
-from agentguard.budgets.scope import leaves
 from agentguard.isolation.threads import stray_threads
 from agentguard.steps.attempt import Attempt
 from agentguard.steps.observe import attempt_ended

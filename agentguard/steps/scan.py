@@ -15,9 +15,10 @@ from agentguard import _options
 from agentguard._errors import BudgetExceeded
 from agentguard._options import Seconds
 from agentguard.budgets.api import beat, check
+from agentguard.budgets.expiry import nobody_asked_for
 from agentguard.budgets.frames import NOTHING
 from agentguard.budgets.protocols import Slots
-from agentguard.budgets.scope import Budget, current, current_budget, nobody_asked_for
+from agentguard.budgets.scope import Budget, current, current_budget
 from agentguard.steps.decorator import spec_of
 from agentguard.steps.lanes import Lane, Unstated, require_stated
 from agentguard.steps.options import margin_before

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import agentguard as ag
-from agentguard.isolation.output import OutputTooLarge
+from agentguard import OutputTooLarge
 from tests.isolation.processes import (
     budget_until,
     eventually,
