@@ -161,9 +161,15 @@ def settle(
     lease = owners.acquire(opened, run_id, retention.BRIEF_LEASE)
     try:
         journal = list(records.read(opened, run_id))
-        matches = [key for key in State(journal).unsettled if key.hex().startswith(call_id.lower())]
+        state = State(journal)
+        matches = [key for key in state.unsettled if key.hex().startswith(call_id.lower())]
         if len(matches) != 1:
             raise CheckpointError(f"{call_id!r} matches {len(matches)} unsettled calls of run {run_id!r}, not one")
+        if rerun and state.was_acted_on(matches[0]):
+            raise CheckpointError(
+                f"run {run_id!r} has acted on this call's fallback value, so running it again could repeat what "
+                "followed. Make the effect yourself if it is still wanted, and settle the call with a result"
+            )
         record = (records.RERUN, matches[0]) if rerun else (records.SETTLED, matches[0], value)
         sealed = seal(records.new_packer().pack(record), len(journal))
         if error := opened.append([Append(lease, len(journal), [sealed])])[0]:

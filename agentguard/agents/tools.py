@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from agentguard import _options
-from agentguard._errors import AgentGuardError, BreakerOpen, BudgetExceeded, OutcomeUnknown, TooManyStrays
-from agentguard.agents import wording
+from agentguard._errors import BreakerOpen, BudgetExceeded, OutcomeUnknown, TooManyStrays, leaves
+from agentguard.agents import failures, wording
 from agentguard.agents.forms import Keeper
 from agentguard.agents.options import Policy
 from agentguard.agents.turns import only_reserve_left
 from agentguard.budgets import Budget, current_budget
-from agentguard.budgets.scope import leaves
-from agentguard.checkpoints import records
-from agentguard.steps import StepOptions, is_transient, step
+from agentguard.steps import StepOptions, step
 from agentguard.steps.attempt import Attempt
 from agentguard.steps.plain import call_hook
 
@@ -83,8 +81,7 @@ async def _run_tool(call: ToolCall) -> object:
             _own_step_may_run_again()
         raise _Passing(signal) from None
     except Exception as error:
-        if _is_an_answer(error):
-            _may_run_again()
+        _replay_if_the_model_hears_of(error, call)
         raise
     return call.keeper.pack(value)
 
@@ -104,14 +101,14 @@ def _own_step_may_run_again() -> None:
     journal = entry.journal
     for call in list(journal.state.unsettled):
         if (effect := journal.state.effects.get(call)) and effect.ancestors[-1:] == (entry.key,):
-            journal.ledger.remove(call, effect)
-            journal.state.apply((records.CLEARED, call))
-            journal.note((records.CLEARED, call))
+            journal.clear(call, effect)
 
 
-def _is_an_answer(error: Exception) -> bool:
-    """Whether the tool said how it ended. After a timeout or a lost connection, nobody knows what it did."""
-    return not any(isinstance(leaf, AgentGuardError | TimeoutError) or is_transient(leaf) for leaf in leaves(error))
+def _replay_if_the_model_hears_of(error: Exception, call: ToolCall) -> None:
+    """The caller may turn the error into a message and go on. If it ends the agent instead, it is no result."""
+    scope = current_budget()
+    if scope is not None and isinstance(scope.frame, Attempt) and (entry := scope.frame.entry) is not None:
+        entry.settle_if_acted_on(call.keeper.pack(("error", failures.describe(error)), ours=True))
 
 
 async def _tell_the_model(error: Exception, call: ToolCall) -> object:
@@ -181,5 +178,7 @@ class ToolSteps:
             return call.no_result(error)
         else:
             value, ours = call.keeper.unpack(packed)
+            if ours and value[0] == "error":
+                raise failures.rebuild(value[1])
             return NoResult(*value) if ours else value
         raise signal

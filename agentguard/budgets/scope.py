@@ -11,7 +11,6 @@ from typing import Any, Self
 import anyio
 
 from agentguard._errors import BudgetExceeded, Reason
-from agentguard._errors import leaves as leaves
 from agentguard.budgets import alarms, expiry, reports, timings, watchdog
 from agentguard.budgets.clock import Clock, Timer, find_clock
 from agentguard.budgets.frames import Frame
@@ -104,7 +103,8 @@ class Budget:
     def remaining(self) -> float:
         if self.started is None:
             return self.seconds
-        return max(0.0, self.deadline - self.now())
+        # A rounded sum can be a hair over the limit.
+        return max(0.0, min(self.seconds, self.deadline - self.now()))
 
     @property
     def elapsed(self) -> float:

@@ -103,6 +103,7 @@ class Entry:
     item: Any = NOTHING
     """The item of the scan that this call was made for."""
     acts_at_first_item: int | None = None
+    value_of_failure: bytes | None = None
     inner_results: list[bytes] | None = None
 
     def __init__(self, branch: Branch, identity: Identity, same: bytes, key: bytes, distinct: bool, stage: str) -> None:
@@ -177,6 +178,7 @@ class Entry:
             return self._decode(saved[1])
         if key in journal.ledger.beneath:
             journal.ledger.enter(key)
+        journal.unacted_failures.pop(key, None)
         journal.running[self] = None
         return NOTHING
 
@@ -221,10 +223,11 @@ class Entry:
             raise
 
     def not_performed(self) -> None:
-        record = records.CLEARED, self.key
-        self.journal.state.apply(record)
-        self.journal.ledger.remove(self.key, self._effect())
-        self.journal.note(record)
+        self.journal.clear(self.key, self._effect())
+
+    def settle_if_acted_on(self, value: object) -> None:
+        """Have ``value`` stand for this call's result, if the call fails and the run then acts as if it knew how."""
+        self.value_of_failure = self._encode("result", value)
 
     def start_over(self) -> None:
         if self.key in self.journal.ledger.beneath:
@@ -319,6 +322,8 @@ class Entry:
             self._stop(keep_partial=True)
             seconds = time.time() - self.started
             self.journal.note((*self._head(records.FAILURE), seconds, attempts, outcome, error_type))
+            if self.value_of_failure is not None and outcome == "error":
+                self.journal.unacted_failures[self.key] = self.value_of_failure
             if not self.identity.idempotent and not self.unsettled:
                 # Nothing happened, so the next identical call is this one again. Otherwise a resumed run would
                 # make this call for real and then replay that one: two effects for one.

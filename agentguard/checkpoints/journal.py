@@ -13,7 +13,7 @@ from agentguard.budgets.scope import current_budget
 from agentguard.checkpoints import owners, records
 from agentguard.checkpoints.divergence import Ledger
 from agentguard.checkpoints.records import Record
-from agentguard.checkpoints.state import State
+from agentguard.checkpoints.state import Effect, State
 from agentguard.checkpoints.writer import TICK, Log
 from agentguard.stores import Store
 
@@ -70,6 +70,7 @@ class Journal:
         self.running: dict[Entry, None] = {}
         self.unacted: dict[bytes, None] = {}
         """Provisional results handed out since the last effect."""
+        self.unacted_failures: dict[bytes, bytes] = {}
         self.acts = 0
         self.closed = False
         self.log = Log(store, lease, lease_seconds, position, acquired_at)
@@ -120,7 +121,16 @@ class Journal:
         """The provisional results handed out so far have had consequences, so they must replay from now on."""
         self.acts += 1
         if self.unacted:
-            record = records.PINNED, tuple(self.unacted)
+            self._apply_and_note((records.PINNED, tuple(self.unacted)))
             self.unacted = {}
-            self.state.apply(record)
-            self.note(record)
+        while self.unacted_failures:
+            self._apply_and_note((records.SETTLED, *self.unacted_failures.popitem()))
+
+    def clear(self, call: bytes, effect: Effect) -> None:
+        """An effect did not happen after all."""
+        self.ledger.remove(call, effect)
+        self._apply_and_note((records.CLEARED, call))
+
+    def _apply_and_note(self, record: Record) -> None:
+        self.state.apply(record)
+        self.note(record)

@@ -33,6 +33,10 @@ class State:
         for record in records:
             self.apply(record)
 
+    def was_acted_on(self, unsettled: bytes) -> bool:
+        """Whether the run has gone on with an unsettled call's fallback value, which must then keep replaying."""
+        return unsettled in self.results and self.results[unsettled][0] == FINAL
+
     def apply(self, record: Record) -> None:
         kind, call = record[:2]
         if kind == kinds.RESULT:
@@ -60,7 +64,8 @@ class State:
                 self.fell_back.discard(call)
         elif kind == kinds.SETTLED:
             self.unsettled.discard(call)
-            self.results[call] = FINAL, record[2]
+            if not self.was_acted_on(call):
+                self.results[call] = FINAL, record[2]
         elif kind == kinds.PINNED:
             for pinned in record[1]:
                 if pinned in self.results:

@@ -190,11 +190,34 @@ async def test_a_tool_that_fails_after_an_effect_does_not_repeat_the_effect():
         await pay()
         raise ValueError
 
-    for _ in range(2):
-        with pytest.raises(ValueError):
-            async with ag.resumable("run"):
-                await AgentGuard().call_tool("checkout", checkout, {}, call_id="1")
+    with pytest.raises(ValueError):
+        async with ag.resumable("run"):
+            await AgentGuard().call_tool("checkout", checkout, {}, call_id="1")
+    async with ag.resumable("run"):
+        assert (await AgentGuard().call_tool("checkout", checkout, {}, call_id="1")).reason == "unknown"
     assert payments == [1]
+
+
+@virtual
+async def test_an_error_that_the_model_was_told_of_replays():
+    class NoSuchOrder(KeyError):
+        pass
+
+    calls, guard = [], AgentGuard()
+
+    async def refund():
+        calls.append("tool")
+        raise NoSuchOrder(len(calls))
+
+    async def ask(turn):
+        calls.append("model")
+
+    for _ in range(2):
+        async with ag.resumable("run"):
+            with pytest.raises(KeyError) as caught:
+                await guard.call_tool("refund", refund, {}, call_id="1")
+            await guard.call_model(ask, [f"{type(caught.value).__name__}: {caught.value} {caught.value!r}"])
+    assert calls == ["tool", "model"]
 
 
 @dataclass

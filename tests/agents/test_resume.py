@@ -161,9 +161,9 @@ async def test_a_late_answer_is_tried_again(way, server):
 
 @pytest.mark.parametrize("way", ["pydantic_ai", "langchain", "own_loop"])
 @pytest.mark.parametrize(
-    ("error", "told"), [(ValueError("a bug"), "paid"), (ConnectionResetError(), "unknown outcome")]
+    ("error", "told"), [(ValueError("a bug"), "unknown outcome"), (ConnectionResetError(), "unknown outcome")]
 )
-async def test_a_tool_error_passes_through_and_only_a_lost_connection_leaves_doubt(way, error, told, server):
+async def test_a_tool_error_passes_through_and_leaves_its_outcome_unknown(way, error, told, server):
     errors = [error]
 
     async def pay() -> str:

@@ -327,3 +327,18 @@ def test_finished_runs_go_after_their_time_and_the_others_stay(monkeypatch):
     monkeypatch.setattr(retention, "SWEEP_EVERY", 0)
     retention.sweep_if_due(open_store(None)).join()
     assert [run.run_id for run in runs.list_runs()] == ["failed"]
+
+
+@virtual
+async def test_settling_does_not_change_a_fallbacks_value_that_was_acted_on():
+    pay = ag.step(anyio.sleep, timeout=1, fallback=lambda error, seconds: "queued")
+    send, sent = counted(lambda status: None, idempotent=False)
+    async with ag.resumable("run"):
+        await send(await pay(60))
+    (call,) = runs.inspect_run("run").unsettled
+    with pytest.raises(ag.CheckpointError, match="acted on"):
+        runs.settle("run", call.id, rerun=True)
+    runs.settle("run", call.id, result="paid")
+    async with ag.resumable("run") as run:
+        await send(await pay(60))
+    assert (sent, run.finished) == ([("queued",)], True)

@@ -25,4 +25,4 @@ def test_a_store_written_by_a_released_version_resumes(fixture):
         *["template", "queued", "paid", "queued"],
         ({"page": 7}, info.calls[-1].idempotency_key),
     ]
-    assert program.ran == ["pay", "pay"]  # The one allowed to run again, and the one that was not performed.
+    assert program.ran == ["pay", "pay"]  # The one that was not performed, and the one allowed to run again.
