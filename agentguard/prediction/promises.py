@@ -30,6 +30,8 @@ _NORMAL = NormalDist()
 _LOWEST, _STEP, _POINTS = -2.5, 0.5, 13
 _SCORES = [_LOWEST + _STEP * point for point in range(_POINTS)]
 _SHARES = [_NORMAL.cdf(score) for score in _SCORES]
+_MEDIAN, _ALWAYS_TRUSTED = _SCORES.index(0), _SCORES.index(2)
+_RUNS_BEYOND = 5
 _TINY = 1e-9
 _EFFORT, _FEWEST_PLAYS, _MOST_PLAYS = 10_000, 20, 400
 
@@ -52,8 +54,8 @@ class Promise:
 
 
 def mean_of(estimate: "Estimate") -> float:
-    """Near enough to order work by. The median alone would hide a task that is now and then very long."""
-    return 0.9 * estimate.p50 + 0.08 * estimate.p95 + 0.02 * estimate.p99
+    """Swanson's rule. A true mean would be ruled by the far tail, which is the least certain part of an estimate."""
+    return 0.3 * estimate.quantile(0.1) + 0.4 * estimate.p50 + 0.3 * estimate.quantile(0.9)
 
 
 @dataclass(eq=False)
@@ -63,10 +65,12 @@ class Duration:
     task: str
     mean: float
     quantile: Callable[[float], float] = field(repr=False)
+    runs: int = 0
+    """How many stand behind it."""
 
     @classmethod
     def of(cls, task: str, estimate: "Estimate") -> "Duration":
-        return cls(task, mean_of(estimate), estimate.quantile)
+        return cls(task, mean_of(estimate), estimate.quantile, estimate.count)
 
     @classmethod
     def about(cls, task: str, seconds: float, spread: float = GUESS_SPREAD) -> "Duration":
@@ -74,7 +78,17 @@ class Duration:
 
     @functools.cached_property
     def logs(self) -> list[float]:
-        return [log(max(self.quantile(share), _TINY)) for share in _SHARES]
+        """Log seconds at each score.
+
+        Many parts together reach far into each one's tail. Past what its runs can show, an estimate's tail is the
+        caution that suits a time limit, so it is held to the steepness that has been seen.
+        """
+        logs = [log(max(self.quantile(share), _TINY)) for share in _SHARES]
+        known = max(_ALWAYS_TRUSTED, sum(self.runs * (1 - share) >= _RUNS_BEYOND for share in _SHARES) - 1)
+        rise = (logs[known] - logs[_MEDIAN]) / (known - _MEDIAN)
+        for point in range(known + 1, _POINTS):
+            logs[point] = min(logs[point], logs[point - 1] + rise)
+        return logs
 
     def score(self, seconds: float) -> float:
         """How many standard deviations from the usual ``seconds`` are."""

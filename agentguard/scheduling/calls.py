@@ -28,15 +28,16 @@ _NODE = Identity("node", b"a node of a plan", True, KnownTypes())
 _STEP, _SCAN, _PLAN = "agentguard.steps.decorator", "agentguard.steps.scan", "agentguard.scheduling.plan"
 
 
-def claim(branch: Branch, plan: object, plan_name: str | None, node: Node) -> bytes:
+def claim(branch: Branch, plan: object, plan_id: tuple[object, object], node: Node) -> bytes:
     """A node's key in the journal. It rests on names alone, so neither order nor a changed graph moves it."""
+    identity = fingerprint((*plan_id, node.name))
     try:
-        return branch.call(_NODE, fingerprint((plan_name, node.name)), (plan, None), True, "").key
+        return branch.call(_NODE, identity, (plan, None), True, "").key
     except CheckpointError:
         branch.journal.check_open()
         raise CheckpointError(
             f"two plans in run {branch.journal.run_id!r} have a node {node.name!r}, so one could be given the other's "
-            "result: tell them apart with Plan(name=...)"
+            "result: tell them apart with Plan(name=...) or Plan(key=...)"
         ) from None
 
 

@@ -11,7 +11,7 @@ import anyio.abc
 from agentguard._errors import BudgetExceeded
 from agentguard.budgets.api import beat, check
 from agentguard.budgets.clock import Timer, loop_clock
-from agentguard.budgets.scope import Budget
+from agentguard.budgets.scope import Budget, nobody_asked_for
 from agentguard.scheduling.outlook import Job, Outlook, State
 from agentguard.scheduling.sharing import Shares
 from agentguard.steps.options import margin_before
@@ -34,15 +34,21 @@ class Dispatcher:
 
     async def run(self) -> None:
         check()
-        async with anyio.create_task_group() as group:
-            while self._fill_slots(group):
-                self._changed = self._clock.flag()
-                timer = self._make_room()
-                try:
-                    await self._changed.wait()
-                finally:
-                    if timer is not None:
-                        timer.cancel()
+        try:
+            async with anyio.create_task_group() as group:
+                while self._fill_slots(group):
+                    await self._wait_for_change()
+        except BaseExceptionGroup as errors:
+            raise errors.exceptions[0] from None  # Only what ends a program gets this far.
+
+    async def _wait_for_change(self) -> None:
+        self._changed = self._clock.flag()
+        timer = self._make_room()
+        try:
+            await self._changed.wait()
+        finally:
+            if timer is not None:
+                timer.cancel()
 
     def _make_ready(self, job: Job) -> None:
         if job.call.finished_before or not self._replay_only:
@@ -103,6 +109,14 @@ class Dispatcher:
             if state != "done" and not (isinstance(error, BudgetExceeded) and self._scope.expired):
                 gave_way = job.node.optional and isinstance(error, BudgetExceeded) and scope.expired
                 state, job.error = ("dropped", None) if gave_way else ("failed", error)
+        except BaseException as error:
+            if not nobody_asked_for(error):
+                raise
+            state, job.error = (
+                "failed",
+                RuntimeError(f"node {job.node.name!r} awaited something that had been cancelled"),
+            )
+            job.error.__cause__ = error
         finally:
             if timer is not None:
                 timer.cancel()

@@ -53,10 +53,11 @@ class Plan:
     """Add nodes in any order, then ``await plan.run(slots=n)``. ``results`` fills as they finish.
 
     Plans of one ``name`` share what is learned about their nodes. One without is known by its nodes, their
-    dependencies and their ``expected`` times.
+    dependencies and their ``expected`` times. ``key``, a plain value, tells apart like plans in one resumable run.
     """
 
-    def __init__(self, name: str | None = None) -> None:
+    def __init__(self, name: str | None = None, *, key: object = None) -> None:
+        self._key = key
         self.name = None if name is None else _options.text("name", name)
         self.results: dict[str, Any] = {}
         self._nodes: dict[str, Node] = {}
@@ -135,7 +136,7 @@ class Plan:
         branch = frame.branch if frame else None
         if branch is not None and not for_real:
             branch = scratch_copy(branch)
-        keys = (b"" if branch is None else claim(branch, self, self.name, node) for node in order)
+        keys = (b"" if branch is None else claim(branch, self, (self.name, self._key), node) for node in order)
         calls = [NodeCall(node, f"{label}.{node.name}", frame, key) for node, key in zip(order, keys, strict=True)]
         return label, Outlook(calls, slots, outer, time_for(margin))
 

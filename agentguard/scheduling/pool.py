@@ -71,13 +71,17 @@ class Pool:
     def __repr__(self) -> str:
         return f"<Pool {self._name!r} {self.in_use}/{self._slots} in use, {self.waiting} waiting>"
 
+    def slots_for(self, priority: int = 0) -> int:
+        """How many slots work of this priority can use, when the load is light."""
+        return self._slots if priority > 0 else self._open
+
     def expected_wait(self, priority: int = 0) -> float:
         """About how long work of this priority would wait if all that is queued at or above it went first."""
         kind = _kind(priority)
         if self._has_room(kind):
             return 0.0
         ahead = self._usual + sum(line.seconds for line in self._lines[: kind + 1])
-        return ahead / (self._slots if kind == _HIGH else self._open)
+        return ahead / self.slots_for(priority)
 
     @asynccontextmanager
     async def slot(

@@ -11,7 +11,7 @@ KEPT_BACK = 1.25
 TIGHT = 1.1
 """With less than this many times its predicted seconds left, the work that waits has no time to spare."""
 PATIENCE = 3.0
-"""A node is taken for hung after this many times its predicted seconds, and not before its p99."""
+"""A node is taken for hung after this many times its predicted seconds, and not before its p95."""
 LEAST_SHARE = 0.2
 """Seconds. A shorter share could run out before a busy event loop gets round to extending it."""
 
@@ -49,7 +49,7 @@ class Shares:
             heappush(self._expendable, (-inf, -job.place, job))
             return self._room(job, left)
         if job.duration is not None:
-            hung_after = max(PATIENCE * job.seconds, job.duration.quantile(0.99), LEAST_SHARE)
+            hung_after = max(PATIENCE * job.seconds, job.duration.quantile(0.95), LEAST_SHARE)
             heappush(self._expendable, (now + self._patience * hung_after, -job.place, job))
         whole = max(job.seconds + job.tail, (job.seconds + self._work) / self._slots)
         return max(left * job.seconds / whole if whole else left, self._room(job, left), LEAST_SHARE)

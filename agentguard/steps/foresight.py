@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping, MappingView, Sequence, Set
 from itertools import islice
 from math import ceil, inf
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from agentguard._errors import CheckpointError
 from agentguard.budgets.api import remaining
@@ -26,6 +26,14 @@ ROOMY = 2.0
 RENEWALS = 20
 
 OnProgress = Callable[[int, int | None], object]
+
+
+@runtime_checkable
+class Gauged(Protocol):
+    """Slots that can say what new work should expect of them."""
+
+    def slots_for(self, priority: int) -> int: ...
+    def expected_wait(self, priority: int) -> float: ...
 
 
 def path_in(outer: Budget | None, name: str) -> str:
@@ -67,8 +75,7 @@ def work_of(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Bud
 
 def backlog_of(pool: Slots | None, priority: int) -> float:
     """About how long new work would wait for a slot."""
-    expected_wait = getattr(pool, "expected_wait", None)
-    return 0.0 if expected_wait is None else float(expected_wait(priority))
+    return pool.expected_wait(priority) if isinstance(pool, Gauged) else 0.0
 
 
 class ScanOutlook:
@@ -79,7 +86,9 @@ class ScanOutlook:
         assert spec is not None
         self._step, self._spec, self._total, self._outer = step, spec, total, current_budget()
         self._reserve = margin_before(remaining(), reserve)
-        self._slots = min(concurrency, getattr(spec.pool, "slots", concurrency))
+        self._slots = (
+            min(concurrency, spec.pool.slots_for(spec.priority)) if isinstance(spec.pool, Gauged) else concurrency
+        )
         # Reading any other source could use it up, or set off the work of producing its items.
         self._items: Any = items if isinstance(items, Sequence | Set | Mapping | MappingView) else None
         self.saved = self._saved_places()

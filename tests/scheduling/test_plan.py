@@ -210,3 +210,21 @@ async def test_random_plans_keep_their_order_their_slots_and_their_deadline(seed
     assert sorted([*result.done, *result.missing]) == sorted(optional)
     assert all(isinstance(error, ag.BudgetExceeded) for error in result.failed.values())
     assert result.complete or seconds < 1e4
+
+
+@virtual
+async def test_a_cancelled_future_fails_only_its_own_node():
+    future = asyncio.get_running_loop().create_future()
+    future.cancel()
+    plan = plan_of({"other": 1})
+    plan.add("bad", lambda: future)
+    result = await plan.run()
+    assert (list(result.done), type(result.failed["bad"])) == (["other"], RuntimeError)
+
+
+@virtual
+async def test_a_plan_runs_inside_a_holder_of_the_pool_that_its_nodes_use():
+    pool = ag.scheduling.Pool(1)
+    async with pool.slot():
+        result, seconds = await timed(plan_of(dict.fromkeys("abc", (1, {"pool": pool}))).run())
+    assert (result.complete, seconds) == (True, pytest.approx(3))

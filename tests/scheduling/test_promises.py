@@ -200,3 +200,17 @@ async def test_a_plan_warns_and_is_refused_only_on_request(events, refuse, start
     with ag.budget(20):
         result = await plan_of({"a": 10, "b": (100, {"after": "a"})}, log).run(refuse_hopeless=refuse)
     assert (kinds(events), log, "b" in result.pending) == (["sla_risk", "degraded"], started, True)
+
+
+def test_a_rare_long_run_counts_as_far_as_history_bears_it_out():
+    def total(runs):
+        spiky = Duration("spiky", 1, lambda share: 100 if share > 0.99 else 1, runs)
+        return promise_row([spiky], 1000, 1, math.inf).p95
+
+    assert total(20) == pytest.approx(1000) and total(2000) > 2000
+
+
+@virtual
+async def test_a_scan_is_promised_on_the_slots_that_it_may_use():
+    step = await trained(pool=Pool(4, reserved=3))
+    assert (await promise_scan(step, [10] * 10)).expected == pytest.approx(100, rel=0.15)

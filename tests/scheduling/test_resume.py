@@ -224,3 +224,36 @@ def test_a_killed_process_repeats_no_effect():
     assert run_script(script) == (9, "a\nb\n")
     assert ag.runs.inspect_run("r").notes["plan"]["state"] == "running"
     assert run_script(script) == (0, "c\na c OutcomeUnknown\n")
+
+
+@virtual
+async def test_keys_keep_like_plans_apart_in_any_order():
+    log = []
+
+    async def onboard(customer):
+        plan = Plan("onboard", key=customer)
+        plan.add("greet", lambda: nap(1, customer, log))
+        return (await plan.run()).done["greet"]
+
+    for customers in (["ann", "bo"], ["bo", "ann"]):
+        async with ag.resumable("r"):
+            assert (await ag.scan(onboard, customers)).done == [(each, each) for each in customers]
+    assert log == ["ann", "bo"]
+
+
+@virtual
+async def test_a_step_that_is_retried_replays_the_nodes_of_its_plan():
+    log, errors = [], [ConnectionError()]
+
+    @ag.step(idempotent=True)
+    async def outer():
+        plan = plan_of({"plain": 1}, log)
+        plan.add("step", lambda: ag.step(nap, key=lambda *args: None)(1, "step", log), after="plain")
+        result = await plan.run()
+        if errors:
+            raise errors.pop()
+        return result.done
+
+    async with ag.resumable("r"):
+        assert await outer() == {"plain": "plain", "step": "step"}
+    assert log == ["plain", "step"]

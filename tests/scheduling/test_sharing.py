@@ -61,12 +61,12 @@ def test_a_hung_node_gives_its_slot_to_those_that_can_still_finish(backend):
     assert "'hung' was cut off" in str(result.failed["hung"])
 
 
-@pytest.mark.parametrize(("takes", "finished"), [(10, 5), (35, 0), (4, 10)])
+@pytest.mark.parametrize(("takes", "finished"), [(10, 5), (25, 2), (4, 10)])
 @virtual
 async def test_with_too_little_time_as_many_as_can_be_are_finished(takes, finished):
     result = await run_within(55, plan_of({str(index): (takes, {"expected": 10}) for index in range(10)}))
-    assert len(result.done) >= finished
-    assert len(result.done) + len(result.failed) + len(result.pending) == 10
+    assert len(result.done) == finished
+    assert len(result.pending) == 10 - finished
 
 
 @virtual
