@@ -195,6 +195,10 @@ def virtually(function, *args):
     return alone(ag.testing.run, functools.partial(function, *args))
 
 
+def with_total(results):
+    return [*results.items(), ("all", [each for found in results.values() for each in found])]
+
+
 def table(*columns):
     print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
 
@@ -212,7 +216,7 @@ def plans(paths):
     table("Durations", "Predictions", "Graphs", "Over the bound: mean", "p90", "First-come's mean", "Time saved")
     for learned in (False, True):
         results = {name: plans_on(path, learned) for name, path in paths.items()}
-        for name, found in (*results.items(), ("all", [each for found in results.values() for each in found])):
+        for name, found in with_total(results):
             over = [took / bound - 1 for took, bound, _, _ in found]
             figures = fmean(over), quantiles(over, n=10)[-1], fmean(first / bound - 1 for _, bound, first, _ in found)
             saved = fmean(1 - took / first for took, _, first, _ in found)
@@ -236,7 +240,7 @@ def promises(paths):
         ("plan", lambda path: [(took, promised) for took, _, _, promised in plans_on(path, True)]),
     ):
         results = {name: run(path) for name, path in paths.items()}
-        for name, found in (*results.items(), ("all", [each for found in results.values() for each in found])):
+        for name, found in with_total(results):
             made = [(took, promised) for took, promised in found if promised is not None]
             held = (fmean(took <= getattr(each, part) for took, each in made) for part in ("p95", "expected", "p5"))
             width = median(promised.p95 / max(took, 0.001) for took, promised in made)

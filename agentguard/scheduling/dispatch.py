@@ -11,7 +11,8 @@ import anyio.abc
 from agentguard._errors import BudgetExceeded
 from agentguard.budgets.api import beat, check
 from agentguard.budgets.clock import Timer, loop_clock
-from agentguard.budgets.scope import Budget, nobody_asked_for
+from agentguard.budgets.expiry import nobody_asked_for
+from agentguard.budgets.scope import Budget
 from agentguard.scheduling.outlook import Job, Outlook, State
 from agentguard.scheduling.sharing import Shares
 from agentguard.steps.options import margin_before
