@@ -103,8 +103,8 @@ class Budget:
     def remaining(self) -> float:
         if self.started is None:
             return self.seconds
-        # A rounded sum can be a hair over the limit.
-        return max(0.0, min(self.seconds, self.deadline - self.now()))
+        # To the nanosecond: the difference of two large floats can be a hair over the limit.
+        return max(0.0, round(self.deadline - self.now(), 9))
 
     @property
     def elapsed(self) -> float:
