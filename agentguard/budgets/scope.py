@@ -73,6 +73,7 @@ class Budget:
     span: spans.Span | None = None
     tally: timings.Tally | None = None
     _prefix = ""
+    _path: str | None = None
     _skew = 0.0
     _children: "set[Budget] | None" = None
     idle_timer: Timer | None = None
@@ -94,10 +95,13 @@ class Budget:
 
     @property
     def path(self) -> str:
-        names: list[str] = []
-        for budget in self.lineage():
-            names += filter(None, (budget.name, budget._prefix))
-        return "/".join(reversed(names))
+        path = self._path
+        if path is None:
+            above = self._prefix if self.parent is None else self.parent.path
+            path = f"{above}/{self.name}" if above and self.name else self.name or above
+            if self.started is not None:
+                self._path = path
+        return path
 
     @property
     def remaining(self) -> float:
