@@ -26,7 +26,7 @@ PRIOR_SHAPE = tuple(probit / 2.2 for probit in PROBITS)
 # A quantile is read directly only where this many scores lie above it. Further out, the tail is fitted.
 _LEAST_ABOVE = 4
 # To go further than _REACH past the prior, outliers must outnumber what this many more runs would be allowed.
-_REACH, _OUTLIER_RUNS = 0.1, 800
+_REACH, _OUTLIER_RUNS = 0.1, 600
 # A task's own tail counts for half once this many of its runs lie in it.
 _TASK_TRUST = 6
 _MOST_TASK_SHARE = 2.5

@@ -23,7 +23,7 @@ _FADE = 1 - 1 / 400
 _PRIOR_ATTEMPTS, _PRIOR_TIMEOUTS = 100, 0.5
 _POOL_WEIGHT = 200
 # Runs past a limit, for each that finished just inside it: with a smooth tail, and at most with a heavy one.
-_SMOOTH_TAIL, _HEAVY_TAIL = 1.0, 5.0
+_SMOOTH_TAIL, _HEAVY_TAIL = 1.0, 8.0
 _TAIL_REACH = 0.8
 _HANGS_ARE_LIKELY = 3.0
 """Timeouts, as a multiple of the false-kill rate that was asked for."""

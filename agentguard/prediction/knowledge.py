@@ -207,11 +207,9 @@ class Knowledge:
     def _score(self, call: Call, task: Task, level: float, cut: bool, scored: bool) -> Example | None:
         if call.evidence < LEAST_SCORED:
             return None
-        pool, high, at_risk = self.pool, call.high, level
-        if level > high:  # What a widening covered was never at risk.
-            at_risk = max(high, level - call.doubt - call.beyond)
-            at_risk += _stretch(at_risk, call.ceiling)
-        score, deviation = (at_risk - high) / call.scale, (level - call.centre) / call.width
+        pool, at_risk = self.pool, level - call.doubt - call.beyond  # What a widening covered was never at risk.
+        at_risk += _stretch(at_risk, call.ceiling)
+        score, deviation = (at_risk - call.high) / call.scale, (level - call.centre) / call.width
         least = log(call.least) if call.least else -inf
         floored, pooled = level <= least, pool.admit(score, call.usual_limit <= least)
         if scored:

@@ -1,12 +1,13 @@
 """Recent durations by task, size class and tenant, and what they say about the next run.
 
-Durations are handled as logarithms, with the task's trend in size taken out, so that a difference is a ratio.
+Durations are handled as logarithms, with the task's trend in size taken out, so that a difference is a ratio. The
+weights below were chosen by replaying real durations: change them only with ``benchmarks.timeouts`` at hand.
 """
 
 from array import array
 from dataclasses import dataclass
 from math import exp, frexp, inf, ldexp, log, sqrt
-from statistics import fmean, pstdev
+from statistics import fmean
 
 from agentguard.prediction.window import Window
 
@@ -19,8 +20,7 @@ _LONG_MEMORY = 400
 _SUMMARISED_RUNS = 500
 _STEEPEST_TREND = 3.0
 _LARGEST_TREND = 50.0
-NO_SIZE = -(2**20)
-"""The size class of a size of zero."""
+_CLASS_OF_ZERO = -(2**20)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,7 @@ class Profile:
 
 def size_class(size: float) -> int:
     """Each class ends at twice the size at which it begins."""
-    return frexp(size)[1] if size else NO_SIZE
+    return frexp(size)[1] if size else _CLASS_OF_ZERO
 
 
 class Cell:
@@ -95,8 +95,9 @@ class Cell:
         recent = Window(_SUMMARISED_RUNS, self.durations.tolist())
         bounds = None if sizes is None else (ldexp(0.5, sizes), 2 * ldexp(0.5, sizes))
         mean = fmean(recent.ring)
+        spread = sqrt(fmean((seconds - mean) ** 2 for seconds in recent.ring))
         p50, p95, p99 = map(recent.quantile, (0.5, 0.95, 0.99))
-        return Profile(task, bounds, tenant, self.count, mean, pstdev(recent.ring, mean), p50, p95, p99)
+        return Profile(task, bounds, tenant, self.count, mean, spread, p50, p95, p99)
 
 
 class SizeTrend:
