@@ -273,15 +273,20 @@ async def crowd(count, *, leave, peer=False):
 
 
 async def cpu_seconds(work, count):
+    """In all, and without the garbage collector, whose full passes only a large heap sets off."""
     await work(50)
     gc.collect()
+    marks = []
+    gc.callbacks.append(lambda *_: marks.append(time.process_time()))
     began = time.process_time()
     await work(count)
-    return time.process_time() - began
+    seconds = time.process_time() - began
+    gc.callbacks.pop()
+    return seconds, seconds - sum(marks[1::2]) + sum(marks[::2])
 
 
 def scale(_):
-    table("Work", "Size", "CPU", "A tenth of it", "Ratio")
+    table("Work", "Size", "CPU", "A tenth of it", "Ratio", "Without the collector")
     for name, work, count in (
         ("plan, a chain", functools.partial(big_plan, chain=True), 10_000),
         ("plan, random", functools.partial(big_plan, chain=False), 10_000),
@@ -291,7 +296,8 @@ def scale(_):
         ("asyncio.Semaphore, all served", functools.partial(crowd, leave=False, peer=True), 100_000),
     ):
         large, small = (min(virtually(cpu_seconds, work, size) for _ in range(2)) for size in (count, count // 10))
-        line(name, f"{count:,}", f"{large:.2f} s", f"{small:.3f} s", f"{large / small:.1f}")
+        ratios = (f"{big / little:.1f}" for big, little in zip(large, small, strict=True))
+        line(name, f"{count:,}", f"{large[0]:.2f} s", f"{small[0]:.3f} s", *ratios)
 
 
 PARTS = {"plans": plans, "pool": pool, "promises": promises, "scale": scale}

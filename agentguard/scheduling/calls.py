@@ -16,6 +16,7 @@ from agentguard.budgets.scope import current_budget
 from agentguard.checkpoints.entries import Branch, Entry, Identity
 from agentguard.checkpoints.records import FINAL
 from agentguard.scheduling.graph import Node
+from agentguard.steps.admission import describe
 from agentguard.steps.attempt import Attempt
 from agentguard.steps.call import call_step
 from agentguard.steps.decorator import spec_of
@@ -82,7 +83,6 @@ class NodeCall(Frame):
             options["idempotent"] = not options.get("fallback") or (step is not None and step.idempotent)
             options["attempts"] = 1
         spec = Spec(self._body, options)
-        spec.is_predicted = True  # So that it has a history.
         if self.branch is not None:
             types = KnownTypes.of(_Callee(self.node.function))
             identity = Identity(self.node.name, _NODE.digest, spec.idempotent, types)
@@ -94,6 +94,8 @@ class NodeCall(Frame):
         assert scope is not None and isinstance(scope.frame, Attempt)
         attempt = scope.frame
         spec, self._entry = attempt.spec, attempt.entry
+        if attempt.work is None:
+            attempt.work = describe(spec, (), {}, attempt.outer)  # A node always has a history.
         undecided = self._unstated and spec.idempotent
         if undecided and not (is_async(function) or _is_lambda(function) or spec_of(function)):
             await self._become_an_effect(attempt)  # A plain def can do anything before it returns.
@@ -114,9 +116,10 @@ class NodeCall(Frame):
             return await awaitable
         # A step that finds its input in plan.results has no arguments to show that the input has changed.
         doubt_calls = self.doubted and maker == _STEP
-        if spec.attempts > 1 or spec.hedge is not None or spec.fallbacks or not spec.idempotent:
+        if spec.hedge is not None or (maker == _STEP and (spec.attempts > 1 or not spec.idempotent)):
             attempt.branch = _OwnBranch(attempt.entry, self.journal_key, self.branch, doubt_calls)
             return await awaitable
+        attempt.repeatable = False  # A retry would not find the results of these calls, and they retry themselves.
         attempt.branch = self._own = self._own_branch(doubt_calls)
         self._result = await awaitable
         return KEPT_BY_STEPS

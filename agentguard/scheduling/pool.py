@@ -2,8 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from contextvars import ContextVar
 from math import ceil, inf
 
@@ -66,7 +65,8 @@ class Pool:
 
     @property
     def waiting(self) -> int:
-        return sum(len(line.by_arrival) for line in self._lines)
+        high, normal, low = self._lines
+        return len(high.by_arrival) + len(normal.by_arrival) + len(low.by_arrival)
 
     def __repr__(self) -> str:
         return f"<Pool {self._name!r} {self.in_use}/{self._slots} in use, {self.waiting} waiting>"
@@ -83,42 +83,19 @@ class Pool:
         ahead = self._usual + sum(line.seconds for line in self._lines[: kind + 1])
         return ahead / self.slots_for(priority)
 
-    @asynccontextmanager
-    async def slot(
+    def slot(
         self, task: str | None = None, *, priority: int = 0, expected: Seconds | None = None
-    ) -> AsyncIterator[None]:
+    ) -> AbstractAsyncContextManager[None]:
         """Hold a slot for a block. Its duration is learned under ``task``; ``expected`` serves until then."""
         if isinstance(priority, bool) or not isinstance(priority, int):
             raise TypeError(f"priority must be a whole number, not {priority!r}")
         seconds = None if expected is None else _options.seconds("expected", expected)
         if seconds == inf:
             raise ValueError("expected must be finite")
-        work = work_inside(current_budget(), "" if task is None else _options.text("task", task))
-        work.priority, work.pool = priority, self._name
-        if task is not None:
-            await live.prepare(work)
-        ticket, began, outcome = None, None, "cancelled"
-        try:
-            with Budget():  # Holds a task of asyncio.create_task to the deadline that it inherited.
-                ticket = await self._acquire(work, seconds)
-            began = loop_clock().now()
-            yield
-            outcome = "ok"
-        except Exception as error:
-            outcome = "cancelled" if isinstance(error, TimeoutError) else "error"
-            raise
-        finally:
-            if ticket is not None:
-                self.release(ticket)
-                if task is not None and began is not None:
-                    work.waited = began - ticket.arrived
-                    live.record(work, Ending(ticket.clock.now() - began, outcome, None))
+        return _Block(self, "" if task is None else _options.text("task", task), priority, seconds)
 
-    async def acquire(self, work: Work) -> object:
+    async def acquire(self, work: Work, expected: float | None = None) -> Ticket:
         """For steps: wait for a slot, and return the ticket to release it with. If cancelled, it holds nothing."""
-        return await self._acquire(work, None)
-
-    async def _acquire(self, work: Work, expected: float | None) -> Ticket:
         outer = _held.get()
         while outer is not None and outer.released:
             outer = outer.outer
@@ -131,22 +108,23 @@ class Pool:
             if estimate is not None:
                 expected = mean_of(estimate)
             ticket.queue_as(self._usual if expected is None else expected, next(self._numbers))
-            await self._wait(ticket)
+            try:
+                if not self._join(ticket):
+                    await ticket.flag.wait()
+            except BaseException:
+                self.release(ticket)  # It may have been granted in the same moment.
+                raise
         _held.set(ticket)
         return ticket
 
-    async def _wait(self, ticket: Ticket) -> None:
-        try:
-            with self._lock:
-                self._lines[_kind(ticket.priority)].add(ticket)
-                self._serve()
-                if ticket.granted is None:
-                    self._ask_holder(ticket)
+    def _join(self, ticket: Ticket) -> bool:
+        """Returns whether it was served at once."""
+        with self._lock:
+            self._lines[_kind(ticket.priority)].add(ticket)
+            self._serve()
             if ticket.granted is None:
-                await ticket.flag.wait()
-        except BaseException:
-            self.release(ticket)  # It may have been granted in the same moment.
-            raise
+                self._ask_holder(ticket)
+            return ticket.granted is not None
 
     def release(self, ticket: object) -> None:
         """For steps: give back what ``acquire`` returned."""
@@ -268,6 +246,41 @@ class Pool:
             self._leave_lines(ticket)
             ticket.lender, ticket.granted = holder, ticket.clock.now()
             self._wake(ticket)
+
+
+class _Block:
+    _ticket: Ticket | None = None
+
+    def __init__(self, pool: Pool, task: str, priority: int, expected: float | None) -> None:
+        self._pool, self._task, self._priority, self._expected = pool, task, priority, expected
+
+    async def __aenter__(self) -> None:
+        if self._ticket is not None:
+            raise RuntimeError("a slot can be entered only once: call pool.slot() again")
+        outer = current_budget()
+        work = self._work = work_inside(outer, self._task)
+        work.priority, work.pool = self._priority, self._pool.name
+        if work.task:
+            await live.prepare(work)
+        try:
+            # A budget of its own holds a task of asyncio.create_task to the deadline that it inherited.
+            with nullcontext() if outer is None else Budget():
+                self._ticket = await self._pool.acquire(work, self._expected)
+        except BaseException:
+            if self._ticket is not None:
+                self._pool.release(self._ticket)
+            raise
+        self._began = self._ticket.clock.now()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        ticket, work = self._ticket, self._work
+        assert ticket is not None
+        self._pool.release(ticket)
+        if work.task:
+            finished = isinstance(error, Exception) and not isinstance(error, TimeoutError)
+            outcome = "ok" if error is None else "error" if finished else "cancelled"
+            work.waited = self._began - ticket.arrived
+            live.record(work, Ending(ticket.clock.now() - self._began, outcome, None))
 
 
 def _kind(priority: int) -> int:

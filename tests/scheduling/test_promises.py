@@ -214,3 +214,11 @@ def test_a_rare_long_run_counts_as_far_as_history_bears_it_out():
 async def test_a_scan_is_promised_on_the_slots_that_it_may_use():
     step = await trained(pool=Pool(4, reserved=3))
     assert (await promise_scan(step, [10] * 10)).expected == pytest.approx(100, rel=0.15)
+
+
+@virtual
+async def test_a_plan_warns_once_and_not_for_each_node(events):
+    for seconds in (None, 25):
+        with ag.budget(seconds):
+            await plan_of(dict.fromkeys("abcdef", 10), name="tight").run(slots=1)
+    assert [event.path for event in risks(events)] == ["tight"]

@@ -114,8 +114,9 @@ async def test_an_effect_that_never_began_is_not_stuck():
     assert (await session(plan))[0].complete
 
 
+@pytest.mark.parametrize("idempotent", [None, True])
 @virtual
-async def test_a_scan_in_a_node_goes_on_where_it_stopped_and_the_report_is_written_again():
+async def test_a_scan_in_a_node_goes_on_where_it_stopped_and_the_report_is_written_again(idempotent):
     seen = []
 
     @ag.step(idempotent=True)
@@ -128,7 +129,7 @@ async def test_a_scan_in_a_node_goes_on_where_it_stopped_and_the_report_is_writt
         return len(plan.results["scan"].done)
 
     plan = Plan()
-    plan.add("scan", lambda: ag.scan(check, range(30), concurrency=1), expected=5)
+    plan.add("scan", lambda: ag.scan(check, range(30), concurrency=1), expected=5, idempotent=idempotent)
     plan.add("report", report, after="scan", expected=1)
     result, run = await session(plan, 20)
     assert 0 < result.done["report"] < 30 and not run.finished
