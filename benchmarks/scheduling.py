@@ -48,7 +48,7 @@ def step_for(task, pool=None):
 class Replay:
     """A file's rows, handed out in order and no earlier than they began."""
 
-    def __init__(self, path):
+    def __init__(self, path, shuffled=False):
         # A clock of floats loses its nanoseconds after half a year, so lulls are shortened, and the batch jobs'
         # minutes count as seconds.
         unit = 60 if path.name.startswith("batch_jobs") else 1
@@ -57,6 +57,9 @@ class Replay:
         for before, row in pairwise([finished[0], *finished]):
             clock += min((row.started_at - before.started_at) / unit, LONGEST_LULL)
             rows.append(row._replace(started_at=clock, duration=row.duration / unit))
+        if shuffled:  # Independent durations, which a promise that always assumed correlation would overestimate.
+            mixed = random.Random(0).sample(rows, len(rows))
+            rows = [row._replace(started_at=place.started_at) for row, place in zip(mixed, rows, strict=True)]
         self.history, self.rows = rows[: len(rows) // 5], rows[len(rows) // 5 :]
 
     async def wait_for(self, row):
@@ -125,9 +128,9 @@ async def seconds_of(awaitable):
     return now() - began
 
 
-async def run_plans(path, learned):
+async def run_plans(path, learned, shuffled=False):
     """For each graph: its finish, the lower bound, first-come's finish and the promise."""
-    replay, rng, noise, found = Replay(path), random.Random(1), random.Random(2), []
+    replay, rng, noise, found = Replay(path, shuffled), random.Random(1), random.Random(2), []
     if learned:
         await replay.learn()
     async for rows in replay.batches(rng, 20, 60):
@@ -208,8 +211,8 @@ def line(*cells):
 
 
 @functools.cache
-def plans_on(path, learned):
-    return virtually(run_plans, path, learned)
+def plans_on(path, learned, shuffled=False):
+    return virtually(run_plans, path, learned, shuffled)
 
 
 def plans(paths):
@@ -238,6 +241,7 @@ def promises(paths):
         ("step", functools.partial(virtually, run_steps)),
         ("scan", functools.partial(virtually, run_scans)),
         ("plan", lambda path: [(took, promised) for took, _, _, promised in plans_on(path, True)]),
+        ("plan, rows shuffled", lambda path: [(took, promised) for took, *_, promised in plans_on(path, True, True)]),
     ):
         results = {name: run(path) for name, path in paths.items()}
         for name, found in with_total(results):

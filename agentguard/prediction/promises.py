@@ -17,10 +17,10 @@ from agentguard.budgets.timings import show
 if TYPE_CHECKING:
     from agentguard.prediction.estimate import Estimate
 
-SAME_RUN = 0.15
-"""The correlation of any two parts of a run, in normal scores."""
-SAME_TASK = 0.15
-"""What is added to it for parts of one task, which share their prediction's error too."""
+ANY_TWO = 0.15
+"""The correlation of two parts of a run, in normal scores, until runs have shown otherwise."""
+SAME_TASK = 0.3
+"""The same for parts of one task, which share their prediction's error too."""
 GUESS_SPREAD = 0.35
 """The log spread given to a declared duration: nineteen runs in twenty take at most 1.8 times as long."""
 MOST_PLAYED = 256
@@ -32,6 +32,7 @@ _SCORES = [_LOWEST + _STEP * point for point in range(_POINTS)]
 _SHARES = [_NORMAL.cdf(score) for score in _SCORES]
 _MEDIAN, _ALWAYS_TRUSTED = _SCORES.index(0), _SCORES.index(2)
 _RUNS_BEYOND = 5
+_PRIOR_WEIGHT, _MOST_WEIGHT = 100.0, 2000.0
 _TINY = 1e-9
 _EFFORT, _FEWEST_PLAYS, _MOST_PLAYS = 10_000, 20, 400
 
@@ -110,6 +111,40 @@ class Duration:
         return Duration(self.task, quantile(0.5), quantile)
 
 
+class _Correlation:
+    def __init__(self, value: float) -> None:
+        self.value, self._weight = value, _PRIOR_WEIGHT
+
+    def take(self, products: float, pairs: int) -> None:
+        if pairs:
+            weight = 1 / (0.05 + 2 / pairs)  # However many pairs it has, a run is only one case of a slow or fast run.
+            self._weight = min(self._weight + weight, _MOST_WEIGHT)
+            self.value += (products / pairs - self.value) * weight / self._weight
+
+
+class Ties:
+    """How closely the parts of a run move together."""
+
+    def __init__(self) -> None:
+        self._any_two, self._same_task = _Correlation(ANY_TWO), _Correlation(SAME_TASK)
+
+    def learn(self, ended: Sequence[tuple[Duration, float]]) -> None:
+        """Take in what one run's parts took."""
+        by_task: dict[str, list[float]] = {}
+        for duration, seconds in ended[:: 1 + len(ended) // MOST_PLAYED]:
+            by_task.setdefault(duration.task, []).append(duration.score(seconds))
+        groups = by_task.values()
+        squares, count = sum(score**2 for group in groups for score in group), sum(map(len, groups))
+        within, pairs_within = sum(sum(group) ** 2 for group in groups), sum(len(group) ** 2 for group in groups)
+        self._same_task.take(within - squares, pairs_within - count)
+        self._any_two.take(sum(map(sum, groups)) ** 2 - within, count**2 - pairs_within)
+
+    def shares(self) -> tuple[float, float]:
+        """The share of a part's variance that it has in common with the whole run, and with its task besides."""
+        run = min(max(self._any_two.value, 0.0), 0.9)
+        return run, min(max(self._same_task.value, run), 0.95) - run
+
+
 def promise_alone(duration: Duration, remaining: float, delay: float = 0.0) -> Promise:
     """For one part that starts after ``delay``."""
     low, high = 0.0, 1.0
@@ -126,7 +161,7 @@ def promise_row(sample: Sequence[Duration], count: int, slots: int, remaining: f
         return Promise(0.0, 0.0, 0.0, 1.0, remaining)
     played = min(count, max(MOST_PLAYED, 2 * slots))
     parts = [sample[index * len(sample) // played] for index in range(played)]
-    draws = _draw(parts, (), 4 * _EFFORT)
+    draws = _draw(parts, Ties(), (), 4 * _EFFORT)
     finishes = []
     for seconds in draws.tolist():
         free_at = sorted(seconds[:slots])
@@ -143,6 +178,7 @@ def promise_graph(
     remaining: float,
     optional: Sequence[int] = (),
     seen: Sequence[float] = (),
+    ties: Ties | None = None,
 ) -> Promise:
     """For parts that wait for each other. Of those that are ready, the first in ``parts`` starts first.
 
@@ -155,7 +191,7 @@ def promise_graph(
         for follower in followers:
             waits[follower] += 1
     finishes = []
-    for seconds in _draw(parts, seen, _EFFORT).tolist():
+    for seconds in _draw(parts, ties or Ties(), seen, _EFFORT).tolist():
         finish = _play(seconds, dependents, waits.copy(), slots)
         if optional and finish > remaining:
             for part in optional:
@@ -181,7 +217,7 @@ def _play(seconds: list[float], dependents: Sequence[Sequence[int]], waits: list
     return now
 
 
-def _draw(parts: Sequence[Duration], seen: Sequence[float], effort: int) -> Any:
+def _draw(parts: Sequence[Duration], ties: Ties, seen: Sequence[float], effort: int) -> Any:
     """Seconds for each play and part. The seed is fixed, so that the same question gets the same answer."""
     import numpy as np
 
@@ -195,12 +231,13 @@ def _draw(parts: Sequence[Duration], seen: Sequence[float], effort: int) -> Any:
         return random.permuted(np.tile(np.array(_even_scores(plays))[:, None], columns), axis=0)
 
     # The parts that have ended tell how slow this run is, and leave less doubt about it.
-    doubt = (1 - SAME_RUN) / (1 - SAME_RUN + len(seen) * SAME_RUN)
-    scores = SAME_RUN * doubt / (1 - SAME_RUN) * sum(seen) + sqrt(1 - SAME_RUN - SAME_TASK) * evenly(len(parts))
+    run, task = ties.shares()
+    doubt = (1 - run) / (1 - run + len(seen) * run)
+    scores = run * doubt / (1 - run) * sum(seen) + sqrt(1 - run - task) * evenly(len(parts))
     if len(tasks) == 1:
-        scores += sqrt(SAME_RUN * doubt + SAME_TASK) * evenly(1)
+        scores += sqrt(run * doubt + task) * evenly(1)
     else:
-        scores += sqrt(SAME_RUN * doubt) * evenly(1) + sqrt(SAME_TASK) * evenly(len(tasks))[:, task_of]
+        scores += sqrt(run * doubt) * evenly(1) + sqrt(task) * evenly(len(tasks))[:, task_of]
 
     place = np.clip((scores - _LOWEST) / _STEP, 0, _POINTS - 1.000001)
     below, table, column = place.astype(int), np.array([part.logs for part in parts]), np.arange(len(parts))

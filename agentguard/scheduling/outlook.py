@@ -4,17 +4,23 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import median
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 from agentguard.budgets.scope import Budget, work_inside
 from agentguard.prediction import live
-from agentguard.prediction.promises import Duration, Promise, promise_graph
+from agentguard.prediction.live.ledger import Ledger, ledger_for, virtual_clock
+from agentguard.prediction.promises import Duration, Promise, Ties, promise_graph
 from agentguard.scheduling.calls import NodeCall
 from agentguard.steps.admission import describe
 from agentguard.steps.decorator import spec_of
 from agentguard.steps.foresight import ROOMY, work_of
 from agentguard.steps.options import Spec
+from agentguard.stores import Store
 
 State = Literal["pending", "done", "failed", "skipped", "dropped"]
+
+_MOST_NAMES = 1000
+_ties: WeakKeyDictionary[Ledger, dict[str | None, Ties]] = WeakKeyDictionary()
 
 
 class Job:
@@ -46,9 +52,9 @@ class Job:
 
 
 class Outlook:
-    def __init__(self, calls: Sequence[NodeCall], slots: int, outer: Budget | None, left: float) -> None:
+    def __init__(self, calls: Sequence[NodeCall], slots: int, outer: Budget | None, left: float, ties: Ties) -> None:
         """``calls`` has each node after those that it depends on."""
-        self.slots = slots
+        self.slots, self._ties = slots, ties
         self.jobs = jobs = [Job(call) for call in calls]
         named = {job.node.name: job for job in jobs}
         uses = Counter(id(job.node.function) for job in jobs)
@@ -100,9 +106,24 @@ class Outlook:
         index = {job: place for place, job in enumerate(jobs)}
         dependents = [[index[each] for each in job.dependents if each in index] for job in jobs]
         optional = [place for place, job in enumerate(jobs) if job.node.optional]
-        ended = (job for job in self.jobs if job.state == "done")
-        seen = [job.duration.score(job.took) for job in ended if job.duration and job.took is not None]
-        return promise_graph(parts, dependents, self.slots, left, optional, seen)
+        seen = [duration.score(seconds) for duration, seconds in self._finished()]
+        return promise_graph(parts, dependents, self.slots, left, optional, seen, self._ties)
+
+    def _finished(self) -> list[tuple[Duration, float]]:
+        done = (job for job in self.jobs if job.state == "done")
+        return [(job.duration, job.took) for job in done if job.duration and job.took is not None]
+
+    def learn(self) -> None:
+        """After the run. Declared times say nothing of how predictions err."""
+        self._ties.learn([(duration, seconds) for duration, seconds in self._finished() if duration.runs])
+
+
+def ties_for(store: Store | None, plan_name: str | None) -> Ties:
+    """What this process has seen of the plans of one name, or of those without."""
+    known = _ties.setdefault(ledger_for(store, virtual_clock()), {})
+    if len(known) >= _MOST_NAMES and plan_name not in known:
+        known.clear()
+    return known.setdefault(plan_name, Ties())
 
 
 def _urgency(job: Job) -> tuple[bool, int, float]:

@@ -17,7 +17,7 @@ from agentguard.scheduling.calls import NodeCall, claim
 from agentguard.scheduling.dispatch import Dispatcher
 from agentguard.scheduling.graph import Node, in_order
 from agentguard.scheduling.notes import PlanNote
-from agentguard.scheduling.outlook import Outlook
+from agentguard.scheduling.outlook import Outlook, ties_for
 from agentguard.steps import StepOptions
 from agentguard.steps.foresight import path_in, scratch_copy, time_for, warn_of
 from agentguard.steps.options import Spec, margin_before
@@ -131,14 +131,15 @@ class Plan:
         _options.count("slots", slots)
         margin, order, label = _margin(reserve), in_order(self._nodes), self.name or self._signature()
         outer = current_budget()
-        await live.prepare(work_inside(outer, label))
+        work = work_inside(outer, label)
+        await live.prepare(work)
         frame = outer.frame if outer else None
         branch = frame.branch if frame else None
         if branch is not None and not for_real:
             branch = scratch_copy(branch)
         keys = (b"" if branch is None else claim(branch, self, (self.name, self._key), node) for node in order)
         calls = [NodeCall(node, f"{label}.{node.name}", frame, key) for node, key in zip(order, keys, strict=True)]
-        return label, Outlook(calls, slots, outer, time_for(margin))
+        return label, Outlook(calls, slots, outer, time_for(margin), ties_for(work.store, self.name))
 
     async def _carry_out(self, label: str, outlook: Outlook, margin: float | None, refuse_hopeless: bool) -> PlanResult:
         check()
@@ -163,6 +164,7 @@ class Plan:
             result = self._result(outlook)
             if note is not None:
                 note.write("complete" if result.complete else "incomplete")
+        outlook.learn()
         if branch:
             branch.journal.check_open()
         if frame is not None and (not result.complete or any(job.call.provisional for job in outlook.jobs)):

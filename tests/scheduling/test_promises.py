@@ -222,3 +222,17 @@ async def test_a_plan_warns_once_and_not_for_each_node(events):
         with ag.budget(seconds):
             await plan_of(dict.fromkeys("abcdef", 10), name="tight").run(slots=1)
     assert [event.path for event in risks(events)] == ["tight"]
+
+
+@virtual
+async def test_a_plan_learns_whether_its_nodes_are_slow_together():
+    rng, widths = random.Random(0), {}
+    for name in ("together", "apart"):
+        for _ in range(60):
+            common = rng.lognormvariate(0, 0.3)
+            takes = (common if name == "together" else rng.lognormvariate(0, 0.3) for _ in range(12))
+            plan = plan_of({str(index): seconds for index, seconds in enumerate(takes)}, name=name)
+            await plan.run()
+        promised = await plan.promise(slots=1)
+        widths[name] = promised.p95 / promised.p5
+    assert widths["apart"] < 1.7 and widths["together"] > 2
