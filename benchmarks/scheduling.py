@@ -262,7 +262,7 @@ async def big_plan(count, *, chain, in_run=False):
 
 
 async def crowd(count, *, leave, peer=False):
-    rng, slots = random.Random(5), asyncio.Semaphore(8) if peer else Pool(8)
+    rng, slots = random.Random(5), asyncio.Semaphore(count if leave else 8) if peer else Pool(8)
 
     async def use():
         async with slots if peer else slots.slot(priority=rng.randint(0, 2), expected=rng.uniform(1, 100)):
@@ -298,6 +298,7 @@ def scale(_):
         ("pool, all served", functools.partial(crowd, leave=False), 100_000),
         ("pool, all cancelled", functools.partial(crowd, leave=True), 100_000),
         ("asyncio.Semaphore, all served", functools.partial(crowd, leave=False, peer=True), 100_000),
+        ("tasks that queue for nothing, all cancelled", functools.partial(crowd, leave=True, peer=True), 100_000),
     ):
         large, small = (min(virtually(cpu_seconds, work, size) for _ in range(2)) for size in (count, count // 10))
         ratios = (f"{big / little:.1f}" for big, little in zip(large, small, strict=True))
