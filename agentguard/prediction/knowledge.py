@@ -24,6 +24,8 @@ LEAST_SCORED = 3
 """A prediction from fewer runs than this says nothing about later ones."""
 _SHORTEST, _LONGEST = 1e-6, 1e10
 _USUAL_RATE = 0.005
+# The default counts for about as much as _DEFAULT_RUNS runs, and past _FADING_RUNS for less and less.
+_DEFAULT_RUNS, _FADING_RUNS, _TAME_SPEED = 3.5, 15, 10
 _TENANT_THINNESS = 0.66
 _PAST_CEILING = 0.5
 """The part of a margin that is kept where it reaches past the longest recent run of any task."""
@@ -44,7 +46,7 @@ class Task:
 
 
 class Knowledge:
-    __slots__ = ("cells", "pool", "tasks", "timeouts")
+    __slots__ = ("cells", "early_misses", "pool", "tasks", "timeouts")
 
     def __init__(self) -> None:
         # Both forget whatever has gone longest without a run.
@@ -52,6 +54,13 @@ class Knowledge:
         self.cells: OrderedDict[tuple[str, int | None, str | None], Cell] = OrderedDict()
         self.pool = Pool()
         self.timeouts = TimeoutRate()
+        self.early_misses = TimeoutRate()
+        """How often a task's first runs went past what its few runs had suggested."""
+
+    def default_weight(self, count: int, rate: float) -> float:
+        """The default's share in the limit after ``count`` runs. It fades sooner where new tasks have proved tame."""
+        runs = count * (1 + _TAME_SPEED * max(0.0, 1 - self.early_misses.share(2) / min(3 * rate, 0.02)))
+        return 1 / sqrt(1 + (runs / _DEFAULT_RUNS) ** 2 + (runs / _FADING_RUNS) ** 4)
 
     def task(self, name: str) -> Task:
         """The task, made if need be, and marked as used."""
@@ -127,6 +136,8 @@ class Knowledge:
         overshoot = level - call.usual_limit if call.evidence else 0.0
         task.cuts.finished(call, seconds, limit, overshoot)
         self.timeouts.add(False)
+        if 0 < call.evidence < _FADING_RUNS:
+            self.early_misses.add(overshoot > 0)
         for cell in cells:
             cell.note(seconds, call.at + seconds)
             if cell.streak or cell.doubt:
@@ -163,6 +174,8 @@ class Knowledge:
             return None
         for cell, before in zip(cells[: 1 if call.tenant is None else 2], call.finished_before, strict=False):
             raise_doubt(cell, call.doubt, timeout_rate, cell.count - before)
+        if call.evidence < _FADING_RUNS:
+            self.early_misses.add(True)
         chance = min(1.0, healthy / cuts.rate.share(1))
         cuts.cut(chance, call.probe)
         if not cuts.believe(chance):

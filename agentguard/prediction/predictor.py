@@ -4,7 +4,7 @@ import os
 import time
 from collections import deque
 from heapq import heappop, heappush
-from math import exp, inf, log, sqrt
+from math import exp, inf, log
 
 from agentguard import _options
 from agentguard._errors import ModelError
@@ -24,8 +24,6 @@ __all__ = ["Candidate", "Estimate", "Predictor", "Profile", "Snapshot"]
 
 OUTCOMES = ("ok", "error", "timeout", "cancelled")
 TRAINING_RUNS = 12_000
-# The default counts for about as much as _DEFAULT_RUNS runs, and past _FADING_RUNS for less and less.
-_DEFAULT_RUNS, _FADING_RUNS = 3.5, 15
 _LEAST_FOR_PROFILE = 5
 _LEAST_FOR_RATE = 30
 _LEAST_HEADROOM = log(1.1)
@@ -91,9 +89,7 @@ class Predictor:
                 centre += call.beyond / (1 + 4 * known.profile.trend.variance)
             level = max(call.usual_limit, centre + width * shape[P50] + _LEAST_HEADROOM)
             gap = log(limit.default) - level
-            level += (gap if gap > 0 else gap / 5) / sqrt(
-                1 + (count / _DEFAULT_RUNS) ** 2 + (count / _FADING_RUNS) ** 4
-            )
+            level += (gap if gap > 0 else gap / 5) * knowledge.default_weight(count, limit.false_kill_rate)
             timeout = seconds_of(level + (max(call.doubt, PROBE) if call.probe else call.doubt))
             if count >= _LEAST_FOR_PROFILE:
                 source = "model" if call.corrections else "profile"

@@ -37,6 +37,15 @@ def test_the_limit_leaves_the_default_without_a_cliff(traffic):
     assert 5 < limits[-1] < 10
 
 
+@pytest.mark.parametrize(("surprises", "least", "most"), [(0, 10, 50), (0.05, 80, 300)])
+def test_the_default_fades_sooner_only_where_new_tasks_have_proved_tame(traffic, surprises, least, most):
+    for task in range(100):
+        for _ in range(10):
+            traffic.call(traffic.around(280 if traffic.random.random() < surprises else 10), task=f"task {task}")
+    traffic.steady(3)
+    assert least < traffic.ask().timeout < most
+
+
 def test_training_makes_no_cliff(traffic):
     traffic.steady(600)
     before = traffic.ask().timeout
