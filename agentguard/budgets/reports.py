@@ -78,7 +78,8 @@ def attributes(budget: "Budget") -> Attributes:
     facts: Attributes = {}
     if budget.deadline != inf:
         facts[names.LIMIT] = budget.seconds if _cut_by_own_seconds(budget) else round(budget.limit, 4)
-        facts[names.REMAINING] = round(max(0.0, budget.deadline - budget.ended), 4)
+        left = budget.deadline - budget.ended  # Cut to four places below, where round() would be slow.
+        facts[names.REMAINING] = left * 1e4 // 1 / 1e4 if left > 0 else 0.0
     if (allowance := budget.allowance) is not None:
         facts.update({names.P50: round(allowance.p50, 4), names.P95: round(allowance.p95, 4)})
         facts[names.SOURCE] = allowance.source

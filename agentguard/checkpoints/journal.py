@@ -42,7 +42,7 @@ async def outlast(clock: Clock, written: Flag) -> None:
 
 
 class Journal:
-    """Creating and closing one block, and happen away from the event loop."""
+    """Creating and releasing one block, and happen away from the event loop."""
 
     def __init__(self, store: Store, run_id: str, version: str | int | None, fresh: bool, lease_seconds: float) -> None:
         self.store = store
@@ -79,10 +79,14 @@ class Journal:
             state.nonce = os.urandom(16)
             self.log.write((records.OPEN, records.FORMAT, version, state.nonce))
 
-    def close(self, outcome: str, finished: bool) -> None:
-        log = self.log
-        log.finish((records.CLOSE, time.time(), outcome, finished))
-        self.store.release(log.lease, finished=finished and log.error is None)
+    def end(self, outcome: str, finished: bool) -> None:
+        if not self.closed:
+            self.closed = True
+            self.log.finish((records.CLOSE, time.time(), outcome, finished))
+
+    def release(self, finished: bool) -> None:
+        self.log.drain()
+        self.store.release(self.log.lease, finished=finished and self.log.error is None)
 
     def _overdue_records(self) -> list[Record]:
         """Called by the writer's thread, so that a quick call pays nothing for the notice that a slow one gets."""

@@ -41,9 +41,10 @@ Record = tuple[Any, ...]
 
 
 def read(store: Store, run_id: str) -> Iterator[Record]:
+    unpack = msgpack.unpackb
     for position, sealed in enumerate(store.read(run_id)):
         try:
-            record = msgpack.unpackb(unseal(sealed, position), use_list=False, unicode_errors="surrogatepass")
+            record = unpack(unseal(sealed, position), use_list=False, unicode_errors="surrogatepass")
             if position == 0 and record[:2] != (OPEN, FORMAT):
                 raise ValueError(f"its format is {record[1]!r}, and this version of agentguard reads {FORMAT}")
         except (CorruptData, ValueError) as error:

@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
 from math import inf
 from types import TracebackType
 from typing import Self
@@ -11,11 +10,11 @@ from typing import Self
 from agentguard import _options
 from agentguard._errors import BudgetExceeded
 from agentguard._options import Seconds
-from agentguard.budgets.clock import loop_clock
 from agentguard.budgets.frames import Frame
 from agentguard.budgets.scope import Budget, current_budget
 from agentguard.checkpoints import records, retention
 from agentguard.checkpoints.entries import Branch
+from agentguard.checkpoints.errands import Errand
 from agentguard.checkpoints.journal import Journal, outlast
 from agentguard.stores import Store, open_store
 from agentguard.stores.codec import encode
@@ -76,7 +75,7 @@ class Run:
         self._scope = scope = Budget()
         self._opening.acquire()
         try:
-            await _Errand(self._open).wait()
+            await Errand(self.store, self._open).wait()
             journal = self._journal
             assert journal is not None
             outer = current_budget()
@@ -150,13 +149,15 @@ class Run:
             with self._opening:  # We may have been cancelled while the run was still being taken.
                 journal = self._journal
             if journal is not None:
-                journal.close(outcome, finished)
+                journal.end(outcome, finished)
+                journal.release(finished)
             if self._sweep is not None:
                 self._sweep.join(SWEEP_GRACE)
 
         if self._journal is not None:
-            self._journal.closed = True
-        errand = _Errand(close)
+            # Queued now, so that the last records of runs that end together share a commit.
+            self._journal.end(outcome, finished)
+        errand = Errand(self.store, close)
         await outlast(errand.clock, errand.done)
         if errand.error is not None:
             # Every result is durable already, and the lease runs out by itself.
@@ -170,29 +171,6 @@ class _Top(Frame):
         if journal is not self.branch.journal:
             self.branch.journal.acted_on()  # The effect belongs to a run inside this one.
         super().note_effect(journal)
-
-
-class _Errand:
-    """A blocking store call in a thread of its own, where no hung tool can be ahead of it."""
-
-    def __init__(self, function: Callable[[], None]) -> None:
-        self.clock = loop_clock()
-        self.done = self.clock.flag()
-        self.error: BaseException | None = None
-        threading.Thread(target=self._run, args=(function,), name="agentguard-run", daemon=True).start()
-
-    def _run(self, function: Callable[[], None]) -> None:
-        try:
-            function()
-        except BaseException as error:
-            self.error = error
-        self.clock.call_soon(self.done.set)
-
-    async def wait(self) -> None:
-        with self.clock.real_work(takes_no_time=True):
-            await self.done.wait()
-        if self.error is not None:
-            raise self.error
 
 
 def _current_journal() -> Journal | None:

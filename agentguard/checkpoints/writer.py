@@ -34,6 +34,7 @@ class Log:
         """Set for good by the first failure, after which nobody knows which records landed."""
         self.on_tick: Callable[[], list[Record]] = list
         self._renewal: threading.Thread | None = None
+        self._finished = threading.Event()
         self._writer = _join(store, self)
         self._put = self._writer.queue.put
 
@@ -75,12 +76,14 @@ class Log:
         raise kind(f"run {run_id!r} cannot be saved: {error}") from error
 
     def finish(self, last: Record) -> None:
-        """Block until all that is queued and ``last`` have been written, and stop renewing the lease."""
-        done = threading.Event()
+        """Queue the last record, and stop renewing the lease."""
         with _lock:
-            self._put((self, last, done))
+            self._put((self, last, self._finished))
             self._writer.logs.discard(self)
-        done.wait()
+
+    def drain(self) -> None:
+        """Block until the last record has been written."""
+        self._finished.wait()
         if self._renewal is not None:
             self._renewal.join()
 
@@ -176,6 +179,7 @@ def _forget() -> None:
     for writer in _writers.values():
         for log in writer.logs:
             log.error = CheckpointError("it belongs to the process that this one was forked from")
+            log._finished.set()
     _writers.clear()
 
 

@@ -17,6 +17,8 @@ UNLIKELY = 0.5
 HOPELESS = 0.05
 NOTICEABLE_WAIT = 0.001
 
+record = live.record
+
 
 def describe(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Budget | None) -> Work:
     """A call as history and predictions see it."""

@@ -1,6 +1,5 @@
 """One call of a step, top to bottom. Each policy is imported and entered only by the steps that use it."""
 
-import functools
 from collections.abc import Awaitable
 from typing import Any
 
@@ -49,7 +48,7 @@ async def call_step(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -
                 attempt = recovery.attempt
         if spec.breaker is not None and not substitute:
             spec.breaker.answered(attempt.path)
-        if attempt.work is not None or span is not None:
+        if attempt.work is not None or attempt.number > 1 or spec.hedge:
             observe.attempt_ended(attempt, "", None)
         if attempt.entry is not None:
             await attempt.entry.save(result, attempt.number, substitute, attempt.provisional)
@@ -114,7 +113,7 @@ def _first_attempt(attempt: Attempt) -> Awaitable[Any]:
     if spec.breaker is not None:
         spec.breaker.admit(spec.name, loop_clock().now)
     if entry is not None or spec.is_predicted or settings.history:
-        attempt.work = _admission().describe(spec, attempt.args, attempt.kwargs, attempt.outer)
+        attempt.work = observe.admission().describe(spec, attempt.args, attempt.kwargs, attempt.outer)
     elif spec.hedge is None:
         return attempt.run_body(attempt.new_scope())
     return _run(attempt)
@@ -131,11 +130,4 @@ def _run(attempt: Attempt) -> Awaitable[Any]:
 def _run_alone(attempt: Attempt) -> Awaitable[Any]:
     if attempt.work is None:
         return attempt.run_body(attempt.new_scope())
-    return _admission().admit_and_run(attempt, attempt.work)  # type: ignore[no-any-return]
-
-
-@functools.cache
-def _admission() -> Any:
-    from agentguard.steps import admission
-
-    return admission
+    return observe.admission().admit_and_run(attempt, attempt.work)  # type: ignore[no-any-return]

@@ -1,17 +1,26 @@
 """What a call leaves behind in spans and history."""
 
+import functools
 import reprlib
+from typing import Any
 
 from agentguard._errors import BudgetExceeded
 from agentguard._settings import settings
 from agentguard.budgets import reports
-from agentguard.prediction import live
 from agentguard.steps.attempt import Attempt
 from agentguard.telemetry import conventions as names
 from agentguard.telemetry import spans
 
 _abridged = reprlib.Repr()
 _abridged.maxstring = _abridged.maxother = 1000
+
+
+@functools.cache
+def admission() -> Any:
+    """Imported by the first step that keeps a history, and not with the package."""
+    from agentguard.steps import admission
+
+    return admission
 
 
 def start_span(attempt: Attempt) -> spans.Span:
@@ -48,12 +57,10 @@ def attempt_ended(attempt: Attempt, action: str, error: BaseException | None) ->
     if attempt.recorded or scope is None or scope.ended is None or scope.refused:
         return
     attempt.recorded = True
-    if attempt.work is not None:
-        ending = reports.ending(scope, action)
-        if scope.allowance is not None:
-            scope.allowance.close(ending)
-        else:
-            live.record(attempt.work, ending)
+    if scope.allowance is not None:
+        scope.allowance.close(reports.ending(scope, action))
+    elif attempt.work is not None:
+        admission().record(attempt.work, reports.ending(scope, action))
     if attempt.span is not None and (attempt.number > 1 or attempt.spec.hedge or action in ("retry", "fallback")):
         name = f"{'hedge' if attempt.hedged else 'attempt'} {attempt.number}"
         attributes = reports.attributes(scope)

@@ -29,7 +29,7 @@ _WORTH_REMEMBERING = 1000
 def encode(value: object, types: KnownTypes | None = None) -> bytes:
     """Return bytes that ``decode`` turns into an equal value of the same types, or raise ``CheckpointError``."""
     data = None
-    if _is_plain(value):
+    if type(value) in SCALARS or _is_plain(value):
         try:
             data = Packer(strict_types=True).pack(value)
         except (OverflowError, UnicodeEncodeError, TypeError):  # A huge integer or a lone surrogate.

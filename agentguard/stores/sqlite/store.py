@@ -13,10 +13,19 @@ from agentguard.stores.sqlite.blobs import Blobs
 from agentguard.stores.sqlite.database import Database
 
 _HELD = "run_id = ? AND token = ?"
+# Fails for a run that exists, also if only the spare index knows of it.
+_CREATE = """
+    INSERT INTO runs (run_id, token, owner, expires, finished, updated_at)
+    VALUES (CASE WHEN NOT EXISTS (SELECT 1 FROM runs WHERE '.' || run_id = '.' || ?1) THEN ?1 END, ?2, ?3, ?4, 0, ?5)
+"""
+_RELEASE = f"UPDATE runs SET token = NULL, owner = NULL, expires = 0, finished = ?, updated_at = ? WHERE {_HELD}"
 _ENTRIES = "SELECT run_id, finished, updated_at, CASE WHEN expires > ? THEN owner END FROM runs"
 
 
 class SQLiteStore(Blobs):
+    parallel_calls = 2
+    """More threads would only queue for its two connections."""
+
     def __init__(self, path: str) -> None:
         super().__init__(Database(os.path.abspath(path)))
         self.url = f"sqlite:///{self._database.path}"
@@ -26,6 +35,9 @@ class SQLiteStore(Blobs):
 
     def acquire(self, run_id: str, owner: str, seconds: float, *, replacing: str | None = None) -> Lease:
         lease = Lease(run_id, owner, os.urandom(12).hex())
+        now = time.time()
+        if self._database.try_commit(_CREATE, (run_id, lease.token, owner, now + seconds, now)):
+            return lease
         with self._database.transaction() as connection:
             journals.ends(connection, run_id)  # A damaged run must not be created anew.
             now = time.time()
@@ -46,11 +58,10 @@ class SQLiteStore(Blobs):
             _change(connection, lease, "UPDATE runs SET expires = ?", time.time() + seconds)
 
     def release(self, lease: Lease, *, finished: bool) -> None:
-        with self._database.transaction() as connection:
-            connection.execute(
-                f"UPDATE runs SET token = NULL, owner = NULL, expires = 0, finished = ?, updated_at = ? WHERE {_HELD}",
-                (finished, time.time(), lease.run_id, lease.token),
-            )
+        values = finished, time.time(), lease.run_id, lease.token
+        if not self._database.try_commit(_RELEASE, values):
+            with self._database.transaction() as connection:
+                connection.execute(_RELEASE, values)
 
     def append(self, writes: Sequence[Append]) -> list[Exception | None]:
         # The fewer statements the better: after each, this thread has to win the interpreter lock back.
