@@ -214,13 +214,15 @@ def test_journals_are_written_while_a_large_blob_is(monkeypatch):
     store = open_store(URL)
     lease = write(store, "run")
     store.put_blob("model", b"old")
-    seen = []
+    seen, writer, sleep = [], threading.current_thread(), blobs.time.sleep
 
     def in_a_gap(seconds):
+        if threading.current_thread() is not writer:  # The clock is patched for every thread.
+            return sleep(seconds)
         other = threading.Thread(target=store.append, args=([Append(lease, len(seen), [b"a"])],))
         other.start()
         other.join()
-        seen.append(store.get_blob("model"))
+        return seen.append(store.get_blob("model"))
 
     monkeypatch.setattr(blobs.time, "sleep", in_a_gap)
     store.put_blob("model", bytes(4 * blobs.CHUNK))
