@@ -1,4 +1,4 @@
-"""Boosted trees for one quantile. Needs the ``train`` extra."""
+"""Boosted trees for the median and for the tail. Needs the ``train`` extra."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,14 +7,12 @@ import lightgbm
 import numpy as np
 from numpy.typing import NDArray
 
+from agentguard.prediction.snapshot import HIGH_QUANTILE
+
 Vector = NDArray[np.float64]
 Matrix = NDArray[np.float32]
 
 _TREES = {
-    "num_leaves": 8,
-    "min_data_in_leaf": 20,
-    "lambda_l2": 2,
-    "learning_rate": 0.2,
     "max_bin": 63,
     "min_data_in_bin": 1,
     "use_missing": False,
@@ -23,9 +21,28 @@ _TREES = {
     "num_threads": 1,
     "verbose": -1,
 }
-_MEDIAN = {"num_iterations": 30, "feature_fraction": 0.7}
+_MEDIAN = {
+    "num_iterations": 30,
+    "learning_rate": 0.2,
+    "num_leaves": 8,
+    "min_data_in_leaf": 20,
+    "lambda_l2": 2,
+    "feature_fraction": 0.7,
+}
 # A tail is learned from few runs, and random splits generalise better there.
-_TAIL = {"num_iterations": 50, "feature_fraction": 0.5, "extra_trees": True}
+_TAIL = {
+    "num_iterations": 100,
+    "learning_rate": 0.1,
+    "num_leaves": 32,
+    "min_data_in_leaf": 50,
+    "lambda_l2": 20,
+    "feature_fraction": 0.5,
+    "extra_trees": True,
+}
+_TRAINED_QUANTILE = 0.985
+_TAIL_SMOOTHING, _FLOOR_SMOOTHING = 0.15, 0.3
+_FAR_RUNS = 0.5
+"""How hard a run far past the level still pulls on it."""
 
 
 @dataclass(slots=True)
@@ -46,20 +63,44 @@ def binned(matrix: Matrix) -> lightgbm.Dataset:
     return lightgbm.Dataset(matrix, params=_TREES, reference=lightgbm.Dataset(padded, params=_TREES)).construct()
 
 
-def boost(data: lightgbm.Dataset, target: Vector, quantile: float) -> Head:
-    """Minimise a smoothed quantile loss, which also learns from the runs that come near the quantile."""
-    tail = quantile > 0.5
-    base, low, high = np.quantile(target, (quantile, 0.7, 0.95) if tail else (quantile, 0.25, 0.75))
+def boost_median(data: lightgbm.Dataset, target: Vector) -> Head:
+    """Minimise a smoothed absolute error."""
+    low, base, high = np.quantile(target, (0.25, 0.5, 0.75))
     smoothing = 0.2 * max(high - low, 0.02)
     scaled = (target - base) / smoothing
 
     def slopes(predicted: Any, _: object) -> tuple[Vector, Vector]:
-        above = 1 / (1 + np.exp(np.clip(predicted - scaled, -30, 30)))
+        above = _sigmoid(scaled - predicted)
         # Far from its run the loss is flat, and the constant keeps steps there from being vast.
-        return 1 - quantile - above, (above * (1 - above) + min(1 - quantile, 0.25)) / 2
+        return 0.5 - above, (above * (1 - above) + 0.25) / 2
 
-    options: dict[str, Any] = {**_TREES, **(_TAIL if tail else _MEDIAN), "objective": slopes}
-    return Head(lightgbm.train(options, data), float(base), float(smoothing))
+    return Head(lightgbm.train({**_TREES, **_MEDIAN, "objective": slopes}, data), float(base), float(smoothing))
+
+
+def boost_tail(data: lightgbm.Dataset, target: Vector, scale: Vector, least: Vector) -> Head:
+    """Move a high level to where it saves most waiting for the same number of kills.
+
+    Runs near the level count for more than in a quantile loss, since a small move decides their fate. Where ``least``
+    would be the limit anyway, there is nothing to save.
+    """
+    base = np.quantile(target, HIGH_QUANTILE)
+    start = base + np.quantile((target - base) / scale, _TRAINED_QUANTILE) * scale
+    smoothing = _TAIL_SMOOTHING * scale
+
+    def slopes(predicted: Any, _: object) -> tuple[Vector, Vector]:
+        level = start + predicted
+        killed = _sigmoid((target - level) / smoothing)
+        waiting = _sigmoid((level + scale / 2 - least) / _FLOOR_SMOOTHING)
+        saving = waiting * (target > least) * killed * (1 - killed + _FAR_RUNS) / smoothing
+        # Kills are priced so that moving every level together gains nothing. That is left to calibration.
+        saving *= waiting.sum() / max(saving.sum(), 1e-300)
+        return waiting - saving, (waiting + saving) / (2 * smoothing) + 1e-3
+
+    return Head(lightgbm.train({**_TREES, **_TAIL, "objective": slopes}, data), float(base), 1.0)
+
+
+def _sigmoid(x: Vector) -> Vector:
+    return np.asarray(1 / (1 + np.exp(-np.clip(x, -30, 30))), np.float64)
 
 
 def best_share(target: Vector, correction: Vector, quantile: float, shares: tuple[float, ...]) -> float:

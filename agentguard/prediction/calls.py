@@ -16,10 +16,10 @@ MISSING = -1e30
 
 INPUTS = (
     "runs", "thin", "noise", "high", "centre", "typical", "median", "p90", "top",
-    "task_last", "task_peak", "task_high", "task_cut", "task_idle", "task_cuts",
-    "tenant_last", "tenant_peak", "tenant_high", "tenant_cut", "tenant_idle", "tenant_runs",
-    "class_last", "class_peak", "class_high", "class_runs",
-    "all_tasks_pace", "size", "minute_of_day", "day_of_week", "priority", "load",
+    "task_last", "task_peak", "task_record", "task_high", "task_cut", "task_idle", "task_cuts",
+    "tenant_last", "tenant_peak", "tenant_record", "tenant_high", "tenant_cut", "tenant_idle", "tenant_runs",
+    "class_last", "class_peak", "class_record", "class_high", "class_runs",
+    "all_tasks_pace", "all_tasks_ceiling", "size", "minute_of_day", "day_of_week", "priority", "load",
 )  # fmt: skip
 """The model's built-in inputs. Durations among them are logarithms, relative to the profile's ``high``."""
 CENTRE_INPUT = INPUTS.index("centre")
@@ -97,8 +97,8 @@ class Example(NamedTuple):
     """Like ``above_high``, as calibration counts it."""
     scale: float
     pooled: bool
-    floored: bool
-    """Whether it ended within the limit's ``min``."""
+    least: float
+    """The limit's ``min``."""
     served: tuple[float, float] | None
     """The corrections to the centre and the high level that a model made at the time."""
 

@@ -1,7 +1,8 @@
 """Tells false kills from real hangs, and widens limits while it is unclear which a cut was.
 
-Three things tell them apart. Slow healthy runs come with others that only just finished, and hangs do not. A streak
-of cuts too long for the task's hang rate means that it has slowed down. And now and then a few runs are let go on.
+Four things tell them apart. Slow healthy runs come with others that only just finished, and hangs do not. A streak
+of cuts too long for the task's hang rate means that it has slowed down. A retry with more time shows what the call
+needed. And now and then a few runs are let go on.
 """
 
 from math import exp, log
@@ -22,10 +23,13 @@ _LIFT, _MOST_TENANT_SHARE = 0.15, 1.5
 _FADE = 1 - 1 / 400
 _PRIOR_ATTEMPTS, _PRIOR_TIMEOUTS = 100, 0.5
 _POOL_WEIGHT = 200
+_RETRY_FADE, _PRIOR_RETRIES = 0.95, 0.3
 # Runs past a limit, for each that finished just inside it: with a smooth tail, and at most with a heavy one.
 _SMOOTH_TAIL, _HEAVY_TAIL = 1.0, 8.0
+# Where retries show which calls are slow, only those that were slow by chance are left to guess.
+_RETRIED_TAIL = 0.5
 _TAIL_REACH = 0.8
-_HANGS_ARE_LIKELY = 3.0
+_HANGS_ARE_LIKELY = 2.5
 """Timeouts, as a multiple of the false-kill rate that was asked for."""
 _FIRST_PROBE, _RAREST_PROBE = 5, 100
 _PROBE_CUTS, _PROBE_RUNS = 2, 60
@@ -36,7 +40,9 @@ def suspicion_of_hangs(timeout_rate: float, false_kill_rate: float) -> float:
     return 1 - 1 / (1 + min(timeout_rate / false_kill_rate / _HANGS_ARE_LIKELY, 1e3) ** 4)
 
 
-def healthy_beyond(score: float, past_longest: float, own: Scores, pool: Scores, suspicion: float) -> float:
+def healthy_beyond(
+    score: float, past_longest: float, own: Scores, pool: Scores, suspicion: float, retried: float
+) -> float:
     """The largest share of runs that could be healthy and yet go past ``score``, by the tail below it.
 
     Among hangs the number of cuts says nothing, and only the shape of the tail is left: how many runs finished just
@@ -48,6 +54,7 @@ def healthy_beyond(score: float, past_longest: float, own: Scores, pool: Scores,
     near = (pool.finished_above(edge) + _PRIOR_TIMEOUTS) / (pooled + _PRIOR_ATTEMPTS)
     near = (own.finished_above(edge) + near * _POOL_WEIGHT) / (len(own.scores.ordered) + _POOL_WEIGHT)
     times = _HEAVY_TAIL + suspicion * (_SMOOTH_TAIL - _HEAVY_TAIL)
+    times += retried * (_RETRIED_TAIL - times)
     return near * times * exp(-suspicion * max(past_longest, 0.0) / _TAIL_REACH)
 
 
@@ -67,16 +74,36 @@ class TimeoutRate:
         return (self.timeouts + more) / (self.attempts + _PRIOR_ATTEMPTS)
 
 
+class Retries:
+    """The recent share of cut calls that a retry finished. Those show their true duration, so little is guessed."""
+
+    __slots__ = ("cuts", "finished")
+
+    def __init__(self) -> None:
+        self.cuts = self.finished = 0.0
+
+    def add_cut(self) -> None:
+        self.cuts = self.cuts * _RETRY_FADE + 1
+        self.finished *= _RETRY_FADE
+
+    def add_finished(self) -> None:
+        self.finished = min(self.finished + 1, self.cuts)
+
+    def share(self, prior: float) -> float:
+        return (self.finished + _PRIOR_RETRIES * prior) / (self.cuts + _PRIOR_RETRIES)
+
+
 class Cuts:
     """What became of one task's attempts."""
 
     __slots__ = (
         "credit", "dismissed", "false_kills", "healthy", "last_chance", "last_limit", "probe_cuts", "probe_gap",
-        "probe_runs", "rate", "until_probe",
+        "probe_runs", "rate", "retries", "until_probe",
     )  # fmt: skip
 
     def __init__(self) -> None:
         self.rate = TimeoutRate()
+        self.retries = Retries()
         self.healthy = self.false_kills = 0.0
         self.credit = 0.5
         self.dismissed = 0.0

@@ -8,6 +8,7 @@ from agentguard.prediction.calls import MISSING, PACKED_INPUTS, Call, Example
 from agentguard.prediction.cuts import (
     OVERSHOOT,
     Cuts,
+    Retries,
     TimeoutRate,
     even_out,
     healthy_beyond,
@@ -31,7 +32,7 @@ _PAST_CEILING = 0.5
 """The part of a margin that is kept where it reaches past the longest recent run of any task."""
 
 _NOBODY = Cell()
-_NOBODY.last = _NOBODY.peak = _NOBODY.high = MISSING
+_NOBODY.last = _NOBODY.peak = _NOBODY.record = _NOBODY.high = MISSING
 
 
 class Task:
@@ -46,7 +47,7 @@ class Task:
 
 
 class Knowledge:
-    __slots__ = ("cells", "early_misses", "pool", "tasks", "timeouts")
+    __slots__ = ("cells", "early_misses", "pool", "retries", "tasks", "timeouts")
 
     def __init__(self) -> None:
         # Both forget whatever has gone longest without a run.
@@ -54,6 +55,7 @@ class Knowledge:
         self.cells: OrderedDict[tuple[str, int | None, str | None], Cell] = OrderedDict()
         self.pool = Pool()
         self.timeouts = TimeoutRate()
+        self.retries = Retries()
         self.early_misses = TimeoutRate()
         """How often a task's first runs went past what its few runs had suggested."""
 
@@ -102,13 +104,14 @@ class Knowledge:
         call.inputs = PACKED_INPUTS.pack(
             len(profile.levels.ordered), thin, noise, high + trend, centre - high, typical - high,
             profile.median - high, profile.p90 - high, profile.top - high,
-            own.last - high, own.peak - high, own.high - high, own.last_cut - high, (at - own.ended_at) // 1,
-            task.cuts.rate.timeouts,
-            by_tenant.last - high, by_tenant.peak - high, by_tenant.high - high, by_tenant.last_cut - high,
-            MISSING if by_tenant is _NOBODY else (at - by_tenant.ended_at) // 1, by_tenant.weight,
-            narrowest.last - high, narrowest.peak - high, narrowest.high - high, narrowest.weight,
-            pool.pace, MISSING if size is None else size, at % 86_400 // 60, (at // 86_400 + 3) % 7,
-            call.priority, call.load,
+            own.last - high, own.peak - high, own.record - high, own.high - high, own.last_cut - high,
+            (at - own.ended_at) // 1, task.cuts.rate.timeouts,
+            by_tenant.last - high, by_tenant.peak - high, by_tenant.record - high, by_tenant.high - high,
+            by_tenant.last_cut - high, MISSING if by_tenant is _NOBODY else (at - by_tenant.ended_at) // 1,
+            by_tenant.weight, narrowest.last - high, narrowest.peak - high, narrowest.record - high,
+            narrowest.high - high, narrowest.weight,
+            pool.pace, pool.ceiling - high - trend, MISSING if size is None else size,
+            at % 86_400 // 60, (at // 86_400 + 3) % 7, call.priority, call.load,
         )  # fmt: skip
         centre = call.profile_centre = centre + trend
         high = call.profile_high = high + trend
@@ -136,6 +139,9 @@ class Knowledge:
         overshoot = level - call.usual_limit if call.evidence else 0.0
         task.cuts.finished(call, seconds, limit, overshoot)
         self.timeouts.add(False)
+        if call.cut_at:
+            self.retries.add_finished()
+            task.cuts.retries.add_finished()
         if 0 < call.evidence < _FADING_RUNS:
             self.early_misses.add(overshoot > 0)
         for cell in cells:
@@ -163,9 +169,13 @@ class Knowledge:
         if not call.evidence:
             return None
         score = (level + _stretch(level, call.ceiling + call.beyond) - call.beyond - call.high) / call.scale
-        suspicion, longest = suspicion_of_hangs(timeout_rate, task.rate), task.profile.cell.longest() + call.beyond
-        longest = min(longest, self.pool.ceiling + call.beyond)
-        healthy = healthy_beyond(score, (level - longest) / call.scale, task.scores, self.pool.scores, suspicion)
+        longest = min(task.profile.cell.longest(), self.pool.ceiling) + call.beyond
+        retried = cuts.retries.share(self.retries.share(0.0))
+        self.retries.add_cut()
+        cuts.retries.add_cut()
+        suspicion = max(suspicion_of_hangs(timeout_rate, task.rate), retried)
+        past_longest = (level - longest) / call.scale
+        healthy = healthy_beyond(score, past_longest, task.scores, self.pool.scores, suspicion, retried)
         bound = level + OVERSHOOT * call.scale
         if bound < call.usual_limit:
             # A shorter limit than ours cut it. That is no false kill of ours, but the distribution must know.
@@ -182,9 +192,10 @@ class Knowledge:
             return None
         if call.tenant is not None:
             even_out(cells[1], True, task.rate)
-        # A hang that was believed must not lift the profile past all evidence, or the next would lift it further.
-        self._profile(call, task, bound - suspicion * max(bound - longest, 0.0), cells)
-        self.pool.note_level(bound - suspicion * max(bound - self.pool.longest, 0.0))
+        if retried < 0.5:  # Otherwise the retry will bring the real duration.
+            # A hang that was believed must not lift the profile past all evidence, or the next would lift it further.
+            self._profile(call, task, bound - suspicion * max(bound - longest, 0.0), cells)
+            self.pool.note_level(bound - suspicion * max(bound - self.pool.longest, 0.0))
         return self._score(call, task, bound, True, scored)
 
     def _cells(self, call: Call, task: Task) -> list[Cell]:
@@ -231,7 +242,8 @@ class Knowledge:
                 pool.scores.add(FLOORED_SCORE if floored and score > FLOORED_SCORE else score, deviation, cut)
         return Example(
             call.inputs, call.task, call.tenant, call.features, call.at, level - call.profile_centre,
-            level - call.profile_high, at_risk - call.profile_high, call.scale, pooled, floored, call.corrections,
+            level - call.profile_high, at_risk - call.profile_high, call.scale, pooled, least - call.profile_high,
+            call.corrections,
         )  # fmt: skip
 
 

@@ -2,7 +2,7 @@
 
 import builtins
 from dataclasses import dataclass
-from math import inf
+from math import inf, sqrt
 
 from agentguard import _options
 from agentguard._options import Seconds
@@ -17,6 +17,10 @@ class Learned(AdaptiveLimit):
     min: float
     max: float
     false_kill_rate: float
+
+    def after_cut(self, seconds: float) -> float:
+        """The least that a retry gets. Doubling alone would use up the attempts of a quick task's rare long run."""
+        return builtins.max(2 * seconds, sqrt(seconds * self.default))
 
     def allow(self, work: Work) -> Allowance:
         from agentguard.prediction import live

@@ -27,7 +27,6 @@ TRAINING_RUNS = 12_000
 _LEAST_FOR_PROFILE = 5
 _LEAST_FOR_RATE = 30
 _LEAST_HEADROOM = log(1.1)
-_RETRY_FACTOR = 2
 _MOST_OVERLAPPING = 32
 
 
@@ -94,7 +93,7 @@ class Predictor:
             if count >= _LEAST_FOR_PROFILE:
                 source = "model" if call.corrections else "profile"
         if call.cut_at:
-            timeout = max(timeout, _RETRY_FACTOR * call.cut_at)
+            timeout = max(timeout, limit.after_cut(call.cut_at))
         return Estimate(
             limit.min if timeout < limit.min else limit.max if timeout > limit.max else timeout,
             seconds_of(centre + width * shape[P50]),

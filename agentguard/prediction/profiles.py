@@ -15,6 +15,7 @@ from agentguard.prediction.window import Window
 _PACE_MEMORY = 8
 _PEAK_MEMORY = 4
 _CENTRE_MEMORY = 24
+_RECORD_MEMORY = 100
 _LONG_MEMORY = 400
 
 _SUMMARISED_RUNS = 500
@@ -51,13 +52,13 @@ class Cell:
 
     __slots__ = (
         "centre", "count", "doubt", "durations", "ended_at", "high", "last", "last_cut", "last_size", "lift", "peak",
-        "roots", "squares", "streak", "typical", "weight",
+        "record", "roots", "squares", "streak", "typical", "weight",
     )  # fmt: skip
 
     def __init__(self) -> None:
         self.count = self.weight = self.streak = 0
         self.durations = array("f")
-        self.centre = self.typical = self.high = self.peak = self.last = self.roots = self.squares = 0.0
+        self.centre = self.typical = self.high = self.peak = self.record = self.last = self.roots = self.squares = 0.0
         self.doubt = self.lift = self.ended_at = 0.0
         self.last_cut = -inf
         self.last_size: float | None = None
@@ -72,6 +73,8 @@ class Cell:
         self.last = level
         peak = self.peak
         peak = self.peak = level if level > peak or weight == 1 else peak + (level - peak) / _PEAK_MEMORY
+        record = self.record
+        self.record = level if level > record or weight == 1 else record + (level - record) / _RECORD_MEMORY
         # A mean of squares follows the slow runs and a mean of roots the usual ones, so their gap measures the
         # spread upwards. A standard deviation would be misled by quick failures.
         typical = self.typical = 2 * log(self.roots)

@@ -11,7 +11,7 @@ from uuid import uuid4
 from agentguard._errors import ModelError
 from agentguard.prediction import model_file
 from agentguard.prediction.calibration import Pool, Scores
-from agentguard.prediction.cuts import Cuts, TimeoutRate
+from agentguard.prediction.cuts import Cuts, Retries, TimeoutRate
 from agentguard.prediction.knowledge import Knowledge, Task
 from agentguard.prediction.model import Model
 from agentguard.prediction.profiles import Cell, SizeTrend, TaskProfile
@@ -20,7 +20,7 @@ from agentguard.prediction.window import Window
 # Only these can be named by a file.
 _RECORDS: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (Cell, Cuts, Knowledge, Pool, Scores, SizeTrend, Task, TaskProfile, TimeoutRate, Window)
+    for kind in (Cell, Cuts, Knowledge, Pool, Retries, Scores, SizeTrend, Task, TaskProfile, TimeoutRate, Window)
 }
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict}
 _START = '{"agentguard.profiles.format":'

@@ -3,13 +3,13 @@
 import json
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from agentguard._errors import ModelError
-from agentguard.prediction.boosting import Head, Vector, best_share, binned, boost
+from agentguard.prediction.boosting import Head, Vector, best_share, binned, boost_median, boost_tail
 from agentguard.prediction.calibration import FLOORED_SCORE, POOL_RUNS, TASK_RUNS, width_of
 from agentguard.prediction.calls import CENTRE_INPUT, INPUTS, MOST_FEATURES, Example
 from agentguard.prediction.conversion import to_onnx
@@ -33,16 +33,18 @@ class _Fit:
         self.matrix = self.schema.matrix(examples)
         self._data = binned(np.delete(self.matrix, self.left_out, axis=0))
 
-    def boost(self, target: Vector, quantile: float) -> Head:
-        return boost(self._data, np.delete(target, self.left_out), quantile)
+    def boost(self, how: Callable[..., Head], columns: Sequence[Vector]) -> Head:
+        return how(self._data, *(np.delete(column, self.left_out) for column in columns))
 
 
-def _head(whole: _Fit, folds: list[_Fit], target: Vector, quantile: float) -> tuple[Head, Vector]:
+def _head(
+    whole: _Fit, folds: list[_Fit], quantile: float, how: Callable[..., Head], *columns: Vector
+) -> tuple[Head, Vector]:
     """A head, scaled down to what held-out runs bear out, and its held-out prediction for each run."""
-    head = whole.boost(target, quantile)
-    moves = np.concatenate([fold.boost(target, quantile).predict(fold.matrix[fold.left_out]) for fold in folds])
+    head = whole.boost(how, columns)
+    moves = np.concatenate([fold.boost(how, columns).predict(fold.matrix[fold.left_out]) for fold in folds])
     moves -= head.base
-    trust = best_share(target, moves, quantile, _SHARES)
+    trust = best_share(columns[0], moves, quantile, _SHARES)
     head.factor *= trust
     return head, head.base + trust * moves
 
@@ -52,13 +54,16 @@ def train(examples: Sequence[Example]) -> tuple[Model, list[float]]:
     edges = [len(examples) * fold // _FOLDS for fold in range(_FOLDS + 1)]
     whole, folds = _Fit(examples, 0, 0), [_Fit(examples, *span) for span in pairwise(edges)]
     schema, matrix = whole.schema, whole.matrix
-    above_centre, above_high = np.array([(example.above_centre, example.above_high) for example in examples]).T
-    centre_head, centres = _head(whole, folds, above_centre, 0.5)
+    above_centre, above_high, scale, least = np.array(
+        [(example.above_centre, example.above_high, example.scale, example.least) for example in examples]
+    ).T
+    centre_head, centres = _head(whole, folds, 0.5, boost_median, above_centre)
     # Where inputs move a whole distribution, the tail can follow the centre, which is learned from far more runs.
     lead = centres + matrix[:, CENTRE_INPUT]
     follow = best_share(above_high, lead, HIGH_QUANTILE, _FOLLOW)
-    high_head, highs = _head(whole, folds, above_high - follow * lead, HIGH_QUANTILE)
-    highs += follow * lead
+    lead *= follow
+    high_head, highs = _head(whole, folds, HIGH_QUANTILE, boost_tail, above_high - lead, scale, least - lead)
+    highs += lead
     heads = [centre_head, high_head]
 
     about = {
@@ -120,7 +125,8 @@ def _scores(
         deviation = round((example.above_centre - centre) / width, 4)
         found[example.task].append((score, deviation))
         if example.pooled:
-            found[None].append((min(score, FLOORED_SCORE) if example.floored else score, deviation))
+            floored = example.above_high <= example.least
+            found[None].append((min(score, FLOORED_SCORE) if floored else score, deviation))
     return [
         (
             task,

@@ -116,6 +116,27 @@ def test_hangs_do_not_push_the_limit_up(traffic, settle, hangs):
     assert traffic.predictor.false_kill_rate("tool") < 0.02
 
 
+def test_retried_hangs_leave_the_limit_of_a_long_tailed_task_near_its_need():
+    traffic = Traffic(Predictor(), limit=learned(3000))
+    runs = []
+    for _ in range(6000):
+        seconds = traffic.around(10, 1.0)
+        runs.append(traffic.retried(lambda seconds=seconds: seconds, hangs=0.01))
+    assert wait(runs[2000:]) < 260  # Healthy p99.5 is 131.
+    assert false_kills(runs) < 0.0075
+
+
+def test_quick_retries_do_not_hide_false_kills(traffic):
+    runs = [traffic.retried(lambda: traffic.around(10, 0.5)) for _ in range(10_000)]
+    assert false_kills(runs[2000:]) < 0.0075
+
+
+def test_retries_reach_a_quick_tasks_rare_long_run(traffic):
+    traffic.steady(500, 0.05)
+    assert traffic.retried(lambda: 100).killed
+    assert traffic.predictor.profiles()[0].count == 501
+
+
 def test_slow_healthy_runs_that_look_like_hangs_are_found_out(traffic):
     traffic.steady(1000, spread=0.1)
     runs = [traffic.call(traffic.around(30 if traffic.random.random() < 0.2 else 10, 0.1)) for _ in range(1000)]

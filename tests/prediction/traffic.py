@@ -42,6 +42,14 @@ class Traffic:
             self.predictor.observe(estimate, seconds, "ok")
         return Run(seconds, estimate, inputs)
 
+    def retried(self, seconds, hangs=0.0):
+        """One call's attempts, each needing ``seconds()`` unless it hangs. Returns the first."""
+        runs = []
+        while len(runs) < 4 and (not runs or runs[-1].seconds > runs[-1].estimate.timeout):
+            cut_at = runs[-1].estimate.timeout if runs else None
+            runs.append(self.call(inf if self.random.random() < hangs else seconds(), cut_at=cut_at))
+        return runs[0]
+
     def steady(self, count, seconds=10, *, spread=0.2, hangs=0.0, **inputs):
         return [
             self.call(inf if self.random.random() < hangs else self.around(seconds, spread), **inputs)

@@ -121,7 +121,9 @@ class Learner:
                         complain(f"the size and features of {work.task!r} cannot be used, and are left out", error)
                         return self.predict(replace(work, features=None, size=None), limit, at, load)
                     complain(f"no prediction could be made for {work.task!r}; its default serves", error)
-        return Prediction(min(limit.max, max(limit.default, 2 * (work.cut_at or 0))), limit.default / 4, limit.default)
+        return Prediction(
+            min(limit.max, max(limit.default, limit.after_cut(work.cut_at or 0))), limit.default / 4, limit.default
+        )
 
     def forecast(self, work: Work, at: float, load: float | None) -> "Estimate | None":
         estimate = self.predict(work, self.limits.get(work.task, _ANY_LIMIT), at, load).estimate
