@@ -127,7 +127,9 @@ class _TrioClock(Clock):
     def __init__(self, token: object) -> None:
         super().__init__(token)
         self._trio = trio = sys.modules["trio"]
-        self.now = trio.lowlevel.current_clock().current_time
+        clock = trio.lowlevel.current_clock()
+        self.now = clock.current_time
+        self.virtual = hasattr(clock, "autojump_threshold")  # trio.testing.MockClock
         self.flag = trio.Event
         self.call_at = self._call_at
         self.current_task = trio.lowlevel.current_task

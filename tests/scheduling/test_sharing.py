@@ -1,12 +1,14 @@
 """How a plan divides the enclosing budget."""
 
+from pathlib import Path
+
 import anyio
 import pytest
 
 import agentguard as ag
 from agentguard.scheduling import Plan
 from tests.scheduling.helpers import nap, plan_of, timed
-from tests.support import on_virtual_backends, run_virtually, virtual
+from tests.support import on_virtual_backends, run_script, run_virtually, virtual
 
 HANG = 1e6
 
@@ -34,6 +36,23 @@ async def test_stages_share_by_their_predictions_and_pass_unused_time_on():
 def test_a_node_that_runs_over_lives_while_the_plan_has_time(backend, after, takes, seconds):
     plan = plan_of({"a": (takes, {"expected": 2, "priority": 1}), "b": (10, {"after": after})})
     assert run_virtually(backend, lambda: run_within(seconds, plan)).complete
+
+
+def test_trios_mock_clock_stands_still_while_history_is_first_read():
+    script = """
+        import trio, trio.testing
+        from agentguard.scheduling import Plan
+
+        async def main():
+            plan = Plan()
+            plan.add("a", lambda: trio.sleep(7))
+            await plan.run()
+            print(trio.current_time())
+
+        trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+    """
+    assert float(run_script(script)) == 7
+    assert not Path(".agentguard").exists()
 
 
 @virtual
