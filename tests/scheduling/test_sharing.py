@@ -51,7 +51,7 @@ def test_trios_mock_clock_stands_still_while_history_is_first_read():
 
         trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
     """
-    assert float(run_script(script)) == 7
+    assert run_script(script) == (0, "7.0\n")
     assert not Path(".agentguard").exists()
 
 
