@@ -4,12 +4,15 @@ import asyncio
 import hashlib
 import json
 import os
+import queue
+import shlex
 import shutil
 import signal
 import stat
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,6 +33,10 @@ class Output(NamedTuple):
     returncode: int
     stdout: bytes
     stderr: bytes
+
+
+_Advance = Callable[[int, int | None], None]
+_Echo = Callable[[Output], None]
 
 
 class _ItemsThenCommand(click.Command):
@@ -83,7 +90,7 @@ def scan(items: tuple[str, ...], command: tuple[str, ...], **options: Any) -> in
     job = _Job(names, _step_for(command, timeout, not options["not_idempotent"]), not options["as_json"])
     run = ag.resumable(run_id, store=options["store"], fresh=fresh)
     try:
-        result = asyncio.run(job.run(run, options["budget"], options["jobs"] or os.cpu_count() or 2))
+        result = job.run(run, options["budget"], options["jobs"] or os.cpu_count() or 2)
     except KeyboardInterrupt:
         click.echo(f"Interrupted. Run it again to go on (run {plain(run_id)}).", err=True)
         raise
@@ -118,7 +125,10 @@ def _step_for(command: tuple[str, ...], timeout: Learned | float, idempotent: bo
     async def run_command(item: str) -> Output:
         # A file named like an option must not be taken for one.
         argument = os.path.join(".", item) if item.startswith("-") and os.path.lexists(item) else item
-        done = await ag.run_process([word.replace("{}", argument) for word in template])
+        words = [word.replace("{}", argument) for word in template]
+        if "{}" in template[0] and shutil.which(words[0]) is None:
+            raise ag.NotPerformed(f"there is no program {words[0]!r}")
+        done = await ag.run_process(words)
         if done.returncode < 0:
             raise ChildProcessError(f"the command was killed: {signal.strsignal(-done.returncode)}")
         return Output(done.returncode, done.stdout, done.stderr)
@@ -142,7 +152,14 @@ class _Job:
     step: Callable[[str], Any]
     echoes: bool
 
-    async def run(self, run: Any, seconds: float | None, jobs: int) -> ag.ScanResult[int, Output]:
+    def run(self, run: Any, seconds: float | None, jobs: int) -> ag.ScanResult[int, Output]:
+        scope = ag.budget(seconds, name="scan", optional=True)
+        with _progress_bar(scope) as (advance, echo), _in_background(echo) as echo_later:
+            return asyncio.run(self._scan(run, scope, jobs, advance, echo_later))
+
+    async def _scan(
+        self, run: Any, scope: ag.Budget, jobs: int, advance: _Advance | None, echo: _Echo
+    ) -> ag.ScanResult[int, Output]:
         waiting: dict[int, Output | None] = {}
         next_to_print = 0
 
@@ -150,8 +167,8 @@ class _Job:
             nonlocal next_to_print
             output = None
             try:
-                output = await self.step(self.items[index])
-                return output  # type: ignore[no-any-return]
+                output = _as_output(await self.step(self.items[index]))
+                return output
             finally:
                 # In input order, as soon as all the earlier items have ended.
                 waiting[index] = output
@@ -162,21 +179,57 @@ class _Job:
 
         result: ag.ScanResult[int, Output] = ag.ScanResult([], [], list(range(len(self.items))), not self.items)
         async with run:
-            with ag.budget(seconds, name="scan", optional=True) as scope, _progress_bar(scope) as (advance, echo):
+            with scope:
                 result = await ag.scan(one, range(len(self.items)), concurrency=jobs, on_progress=advance)
         return result
 
 
+def _as_output(result: object) -> Output:
+    """An item that was settled by hand has any JSON value for its result. Text stands for what it printed."""
+    if isinstance(result, Output):
+        return result
+    return Output(0, result.encode(errors="replace") if isinstance(result, str) else b"", b"")
+
+
 def _echo(output: Output) -> None:
     for stream, data in ((sys.stdout, output.stdout), (sys.stderr, output.stderr)):
-        stream.buffer.write(data)
-        stream.buffer.flush()
+        # Not through the stream's buffer, whose lock a blocked write would still hold at exit.
+        rest = memoryview(data)
+        with suppress(BrokenPipeError):  # The reader has seen enough, which is no fault of the item.
+            while rest:
+                rest = rest[os.write(stream.fileno(), rest) :]
 
 
 @contextmanager
-def _progress_bar(
-    scope: ag.Budget,
-) -> Iterator[tuple[Callable[[int, int | None], None] | None, Callable[[Output], None]]]:
+def _in_background(echo: _Echo) -> Iterator[_Echo]:
+    """A slow reader, such as a pager, must not block the event loop while items use up their limits."""
+    outputs: queue.SimpleQueue[Output | None] = queue.SimpleQueue()
+    errors: list[OSError] = []
+
+    def work() -> None:
+        try:
+            while (output := outputs.get()) is not None:
+                echo(output)
+        except OSError as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=work, name="agentguard-output", daemon=True)
+    thread.start()
+    patience = None
+    try:
+        yield outputs.put
+    except KeyboardInterrupt:
+        patience = 1
+        raise
+    finally:
+        outputs.put(None)
+        thread.join(patience)
+    if errors:
+        raise errors[0]
+
+
+@contextmanager
+def _progress_bar(scope: ag.Budget) -> Iterator[tuple[_Advance | None, _Echo]]:
     if not sys.stderr.isatty():
         yield None, _echo
         return
@@ -194,10 +247,15 @@ def _progress_bar(
     def echo(output: Output) -> None:
         bar.stop()
         _echo(output)
-        bar.start()
+        if not over:
+            bar.start()
 
+    over = False
     with bar:
-        yield advance, echo
+        try:
+            yield advance, echo
+        finally:
+            over = True
 
 
 def _report(run_id: str, items: list[str], result: ag.ScanResult[int, Output], as_json: bool) -> None:
@@ -207,17 +265,23 @@ def _report(run_id: str, items: list[str], result: ag.ScanResult[int, Output], a
     def item(index: int) -> str:
         return text(os.fsencode(items[index]))
 
+    def why(error: Exception) -> str:
+        if not isinstance(error, ag.OutcomeUnknown):
+            return str(error)
+        settle = shlex.join(["agentguard", "runs", "settle", run_id, error.call_id[:8]])
+        return f"its outcome is unknown. Run `{settle}` with --rerun, or with --result null if it did its work."
+
     if as_json:
         done = [
             {"item": item(index), "returncode": code, "stdout": text(stdout), "stderr": text(stderr)}
             for index, (code, stdout, stderr) in result.done
         ]
-        failed = [{"item": item(index), "error": str(error)} for index, error in result.failed]
+        failed = [{"item": item(index), "error": why(error)} for index, error in result.failed]
         pending = list(map(item, result.pending))
         print_json({"id": run_id, "complete": result.complete, "done": done, "failed": failed, "pending": pending})
         return
     for index, error in result.failed:
-        click.echo(plain(f"failed: {item(index)}: {error}"), err=True)
+        click.echo(plain(f"failed: {item(index)}: {why(error)}"), err=True)
     non_zero = sum(output.returncode != 0 for _, output in result.done)
     left = f"{len(result.failed):,} failed, {len(result.pending):,} pending"
     summary = f"{len(result.done):,} done ({non_zero:,} non-zero), {left}."

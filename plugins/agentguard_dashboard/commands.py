@@ -54,5 +54,9 @@ def report(out: Path, period: str, store: str | None) -> None:
     from agentguard_dashboard.board import Board
     from agentguard_dashboard.page import report_page
 
-    out.write_text(report_page(Board(open_store(store)).report(period)), encoding="utf-8", newline="")
+    page = report_page(Board(open_store(store)).report(period))
+    if str(out) == "-":
+        click.echo(page.encode(), nl=False)
+        return
+    out.write_text(page, encoding="utf-8", newline="")
     click.echo(f"Wrote {plain(str(out))}.")

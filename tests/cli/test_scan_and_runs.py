@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import pty
+import shlex
 import signal
 import subprocess
 import sys
@@ -155,3 +156,47 @@ def test_durations():
     for text in ("", "-1", "1h30", "m"):
         with pytest.raises(click.BadParameter):
             Duration()(text)
+
+
+@pytest.mark.parametrize(("result", "printed"), [("null", ""), ('"sent"', "sent"), ('{"id": 7}', "")])
+def test_an_item_can_be_settled_as_done_by_the_command_that_its_error_gives(result, printed):
+    command = ["scan", "--id", "my mail", "--not-idempotent", "--timeout", "1s", "600", "--", "sleep"]
+    cli(*command)
+    advice = shlex.split(cli(*command).stderr.split("`")[1])
+    assert cli(*advice[1:], "--result", result).returncode == 0
+    done = cli(*command)
+    assert (done.returncode, done.stdout) == (0, printed)
+
+
+def test_a_program_that_is_missing_has_had_no_effect():
+    command = ["scan", "--not-idempotent", "./job", "--", "{}"]
+    assert "no program './job'" in cli(*command).stderr
+    Path("job").write_text("#!/bin/sh\necho ran")
+    Path("job").chmod(0o700)
+    assert cli(*command).stdout == "ran\n"
+
+
+@pytest.mark.parametrize("then", ["reads", "leaves", "interrupts"])
+def test_a_reader_that_stalls_neither_holds_up_nor_fails_the_items(then):
+    command = ["scan", "-j1", "a", "b", "--", "sh", "-c", 'seq 100000; echo "$0" >> log']
+    with subprocess.Popen([*AGENTGUARD, *command], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        eventually(lambda: log() == ["a", "b"])
+        if then == "reads":
+            assert len(process.stdout.readlines()) == 200_000
+        elif then == "leaves":
+            process.stdout.close()
+        else:
+            process.send_signal(signal.SIGINT)
+        assert process.wait(60) == (130 if then == "interrupts" else 0)
+
+
+def test_output_that_cannot_be_written_is_an_error():
+    Path("read-only").touch()
+    with open("read-only") as file:
+        done = subprocess.run([*AGENTGUARD, "scan", "a", "--", "echo"], stdout=file, stderr=subprocess.PIPE)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+
+
+def test_a_report_can_go_to_standard_output():
+    assert cli("report", "--out", "-").stdout.rstrip().endswith("</html>")
+    assert not Path("-").exists()
