@@ -48,6 +48,8 @@ class NodeCall(Frame):
     is_step = False
     doubted = False
     """Whether what it starts from is provisional or missing, so that a later run may do better."""
+    began: float | None = None
+    """When its latest attempt began, which is after any wait for its pool."""
     _own: "_OwnBranch | None" = None
     _entry: Entry | None = None
 
@@ -92,7 +94,7 @@ class NodeCall(Frame):
     async def _body(self) -> Any:
         scope, function = current_budget(), self.node.function
         assert scope is not None and isinstance(scope.frame, Attempt)
-        attempt = scope.frame
+        attempt, self.began = scope.frame, scope.now()
         spec, self._entry = attempt.spec, attempt.entry
         if attempt.work is None:
             attempt.work = describe(spec, (), {}, attempt.outer)  # A node always has a history.

@@ -1,7 +1,8 @@
 """What is predicted of a plan's nodes, and where each of them stands."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from heapq import heapreplace
 from statistics import median
 from typing import Literal
 from weakref import WeakKeyDictionary
@@ -13,7 +14,7 @@ from agentguard.prediction.promises import Duration, Promise, Ties, promise_grap
 from agentguard.scheduling.calls import NodeCall
 from agentguard.steps.admission import describe
 from agentguard.steps.decorator import spec_of
-from agentguard.steps.foresight import ROOMY, work_of
+from agentguard.steps.foresight import ROOMY, Gauged, work_of
 from agentguard.steps.options import Spec
 from agentguard.stores import Store
 
@@ -49,6 +50,17 @@ class Job:
         self.call, self.node = call, call.node
         self.waits = len(call.node.after)
         self.dependents: list[Job] = []
+        pool = call.node.options.get("pool")
+        self.pool = pool if pool is not None and isinstance(pool, Gauged) else None
+
+    @property
+    def working_since(self) -> float | None:
+        return self.started if self.pool is None else self.call.began
+
+    @property
+    def waited(self) -> float:
+        since = self.working_since
+        return 0.0 if since is None or self.started is None else since - self.started
 
 
 class Outlook:
@@ -91,7 +103,26 @@ class Outlook:
     def is_roomy(self, left: float) -> bool:
         """Whether the deadline is so far off that the chance of making it is not worth working out."""
         longest = max((job.rank for job in self.jobs), default=0.0)
-        return left > ROOMY * (longest + sum(job.seconds for job in self.jobs) / self.slots)
+        return left > ROOMY * (longest + sum(job.seconds / self._slots_for(job) for job in self.jobs))
+
+    def _slots_for(self, job: Job) -> int:
+        if job.pool is None:
+            return self.slots
+        return min(self.slots, job.pool.slots_for(job.node.options.get("priority") or 0))
+
+    def _handovers(self) -> Iterator[tuple[Job, Job]]:
+        """Pairs of which the second gets its slot in a pool from the first, if all goes as predicted."""
+        jobs = [job for job in self.jobs if job.state == "pending" and self._slots_for(job) < self.slots]
+        # The sort is stable, so no job comes ahead of one that it depends on.
+        jobs.sort(key=lambda job: (job.working_since is None, -job.rank))
+        pools: dict[tuple[int, int], list[tuple[float, int]]] = {}
+        for place, job in enumerate(jobs):
+            slots = self._slots_for(job)
+            holders = pools.setdefault((id(job.pool), slots), [(0.0, -1)] * slots)
+            free_at, before = holders[0]
+            heapreplace(holders, (free_at + job.seconds, place))
+            if before >= 0:
+                yield jobs[before], job
 
     def promise(self, now: float, left: float) -> Promise | None:
         """For the nodes that have not ended. None if nothing is known of one of them."""
@@ -102,16 +133,19 @@ class Outlook:
             duration = Duration.about("", 0.0) if job.call.finished_before else job.duration
             if duration is None:
                 return None
-            parts.append(duration if job.started is None else duration.after(now - job.started))
+            since = job.working_since
+            parts.append(duration if since is None else duration.after(now - since))
         index = {job: place for place, job in enumerate(jobs)}
         dependents = [[index[each] for each in job.dependents if each in index] for job in jobs]
+        for before, job in self._handovers():
+            dependents[index[before]].append(index[job])
         optional = [place for place, job in enumerate(jobs) if job.node.optional]
         seen = [duration.score(seconds) for duration, seconds in self._finished()]
         return promise_graph(parts, dependents, self.slots, left, optional, seen, self._ties)
 
     def _finished(self) -> list[tuple[Duration, float]]:
         done = (job for job in self.jobs if job.state == "done")
-        return [(job.duration, job.took) for job in done if job.duration and job.took is not None]
+        return [(job.duration, job.took - job.waited) for job in done if job.duration and job.took is not None]
 
     def learn(self) -> None:
         """After the run. Declared times say nothing of how predictions err."""

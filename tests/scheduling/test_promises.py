@@ -236,3 +236,24 @@ async def test_a_plan_learns_whether_its_nodes_are_slow_together():
         promised = await plan.promise(slots=1)
         widths[name] = promised.p95 / promised.p5
     assert widths["apart"] < 1.7 and widths["together"] > 2
+
+
+@virtual
+@pytest.mark.parametrize("slots", [1, 2])
+async def test_a_plan_s_promise_counts_the_slots_of_its_nodes_pool(slots):
+    pool, seconds = Pool(slots), 10 + 80 / slots + 10
+    pages = {f"page-{number}": (10, {"pool": pool, "after": "list"}) for number in range(8)}
+    plan = plan_of({"report": (10, {"after": list(pages)}), **pages, "list": 10})
+    assert (await plan.promise()).expected == pytest.approx(seconds, rel=0.15)
+    running = asyncio.create_task(plan.run())
+    await anyio.sleep(35)
+    assert (await plan.promise()).expected == pytest.approx(seconds - 35, rel=0.2)
+    assert (await running).complete
+
+
+@virtual
+async def test_a_plan_that_its_pool_makes_hopeless_is_refused(events):
+    plan = plan_of(dict.fromkeys("abcdefghijkl", (10, {"pool": Pool(1)})))
+    with ag.budget(60):
+        result = await plan.run(refuse_hopeless=True)
+    assert not result.done and len(risks(events)) == 1
