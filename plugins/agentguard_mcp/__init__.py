@@ -11,7 +11,7 @@ with needs_extra("mcp"):
 
     from agentguard_mcp.client import client_middleware, guard_client
     from agentguard_mcp.meta import TIMEOUT_KEY
-    from agentguard_mcp.server import ServerGuard
+    from agentguard_mcp.server import ServerGuard, explain_own_timeouts
 
 __all__ = ["TIMEOUT_KEY", "client_middleware", "guard"]
 
@@ -27,6 +27,8 @@ def guard(peer: Peer, *, max_seconds: float | timedelta | None = None, idle: flo
     """
     if isinstance(peer, MCPServer | Server):
         added = ServerGuard(max_seconds, idle)
+        if isinstance(peer, MCPServer) and not any(isinstance(each, ServerGuard) for each in peer.middleware):
+            explain_own_timeouts(peer)
         peer.middleware[:] = [*(each for each in peer.middleware if not isinstance(each, ServerGuard)), added]
     elif not isinstance(peer, Client):
         raise TypeError(f"guard takes an mcp Client, MCPServer or Server, not {type(peer).__name__}")

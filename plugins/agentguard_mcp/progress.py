@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 from mcp.client import MCPMessage, SendNext
 
-from agentguard.budgets import Budget, beat
+from agentguard.budgets import Budget, beat, current_budget
 from agentguard_mcp.meta import amount
 
 EVERY = 0.05
@@ -43,7 +43,7 @@ class Relay:
     async def outgoing(self, message: MCPMessage[Any], call_next: SendNext) -> dict[str, Any]:
         """A tool's own reports are heartbeats too, and make one rising sequence with ours."""
         if message.method == "notifications/progress":
-            beat(self.budget)
+            beat(current_budget() or self.budget)  # The tool's own, so that the server's idle limit hears of it.
             self.done, self.total = amount(message.params.get("progress")), amount(message.params.get("total"))
             if self.done is not None:
                 message = dataclasses.replace(message, params={**message.params, "progress": self._next_value()})

@@ -7,7 +7,8 @@ from typing import Any
 
 import anyio
 from anyio.lowlevel import RunVar
-from mcp.server import CallNext, HandlerResult, OutgoingMiddleware, ServerRequestContext
+from mcp.server import CallNext, HandlerResult, MCPServer, OutgoingMiddleware, ServerRequestContext
+from mcp.server.mcpserver.exceptions import ToolError, UnexpectedToolError
 from mcp.types import CallToolResult, TextContent
 
 import agentguard as ag
@@ -57,14 +58,15 @@ class ServerGuard:
         if ctx.method != "tools/call":
             return await call_next(ctx)
         name = self._step_name((ctx.params or {}).get("name"))
-        step = self.step.with_options(name=name, timeout=min(seconds_in(ctx.meta), self.max_seconds))
+        given = seconds_in(ctx.meta)
+        step = self.step.with_options(name=name, timeout=min(given, self.max_seconds))
         cut_off = False
         try:
             with ag.budget() as budget:
                 budget.frame = None  # A server in its caller's process is no part of the caller's step or run.
                 result = await _with_progress(step, budget, ctx, call_next)
         except ag.BudgetExceeded as error:
-            cut_off, result = True, self._timed_out(error)
+            cut_off, result = True, self._timed_out(error, given)
         except anyio.get_cancelled_exc_class():
             cut_off = True
             raise
@@ -72,14 +74,32 @@ class ServerGuard:
             _replace_stray_threads(cut_off)
         return result
 
-    def _timed_out(self, error: ag.BudgetExceeded) -> CallToolResult:
-        if error.reason == "idle":
-            why = f"it showed no sign of life for {error.limit:.3g} s"
-        else:
-            whose = "the server's" if error.limit == self.max_seconds else "the caller's"
-            why = f"{whose} limit of {error.limit:.3g} s ran out"
-        text = f"The tool timed out after {error.elapsed:.3g} s: {why}. It may have done part of its work."
-        return CallToolResult(content=[TextContent(type="text", text=text)], is_error=True)
+    def _timed_out(self, error: ag.BudgetExceeded, given: float) -> CallToolResult:
+        whose = {given: "the caller's", self.max_seconds: "the server's"}.get(error.limit, "its own")
+        return CallToolResult(content=[TextContent(type="text", text=_timeout_text(error, whose))], is_error=True)
+
+
+def _timeout_text(error: ag.BudgetExceeded, whose: str) -> str:
+    if error.reason == "deadline":
+        why = f"{whose} limit of {error.limit:.3g} s ran out"
+    else:
+        why = f"it showed no sign of life for {error.limit:.3g} s"
+    return f"The tool timed out after {error.elapsed:.3g} s: {why}. It may have done part of its work."
+
+
+def explain_own_timeouts(server: MCPServer[Any]) -> None:
+    """``MCPServer`` takes the expiry of a tool's own step or budget for a crash, and hides it from middleware."""
+    call_tool = server.call_tool
+
+    async def explained(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return await call_tool(*args, **kwargs)
+        except UnexpectedToolError as error:
+            if isinstance(error.__cause__, ag.BudgetExceeded):
+                raise ToolError(_timeout_text(error.__cause__, "its own")) from error.__cause__
+            raise
+
+    server.call_tool = explained  # type: ignore[method-assign]
 
 
 async def _with_progress(

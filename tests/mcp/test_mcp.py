@@ -12,6 +12,7 @@ import pytest
 from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
 
 import agentguard as ag
 from agentguard_mcp import TIMEOUT_KEY, guard
@@ -153,6 +154,39 @@ def test_the_servers_own_limits_come_back_as_tool_errors(backend, limit, why):
     with anyio.from_thread.start_blocking_portal(backend) as portal:
         result = portal.call(main)
     assert says_timed_out(result) and why in result.content[0].text
+
+
+def test_the_timeout_of_a_tool_that_is_a_step_is_explained():
+    server = guard(guard(MCPServer("own")), max_seconds=60)
+
+    @server.tool()
+    @ag.step(timeout=5)
+    async def hang() -> None:
+        await anyio.sleep_forever()
+
+    async def main():
+        async with Client(server) as client:
+            return await client.call_tool("hang")
+
+    result = ag.testing.run(main)
+    assert says_timed_out(result) and "its own limit of 5 s" in result.content[0].text
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_a_tools_own_reports_satisfy_the_servers_idle_limit(mode):
+    server = guard(MCPServer("reports"), idle=5)
+
+    @server.tool()
+    async def work(ctx: Context) -> None:
+        for done in range(4):
+            await anyio.sleep(3)
+            await ctx.report_progress(done, 4)
+
+    async def main():
+        async with guard(Client(server, mode=mode)) as client, ag.budget(60):
+            return await client.call_tool("work")
+
+    assert not ag.testing.run(main).is_error
 
 
 async def test_a_server_in_the_same_process_stays_out_of_the_callers_run():
