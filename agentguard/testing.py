@@ -112,6 +112,9 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
         finally:
             del holds[hold]
 
+    async def shutdown_default_executor(self, timeout: float | None = None) -> None:
+        await super().shutdown_default_executor()  # The clock would jump to any timeout at once.
+
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":  # type: ignore[override]
         future = super().run_in_executor(executor, func, *args)
         self._jumper.holds[future] = time.monotonic() + self._jumper.patience

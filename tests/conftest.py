@@ -1,6 +1,7 @@
 import dataclasses
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -12,6 +13,8 @@ os.environ.update(
     ORT_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
 )
+# A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -55,11 +55,12 @@ def run_script(source, *args):
     return process.returncode, output
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=90):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
+    return result
 
 
 def kinds(events):

@@ -5,6 +5,7 @@ import math
 import pickle
 import threading
 import time
+import warnings
 import weakref
 from datetime import timedelta
 
@@ -472,3 +473,12 @@ async def test_the_virtual_clock_moves_while_a_task_group_cleans_up_and_waits_fo
     assert anyio.current_time() == pytest.approx(3, abs=0.02)
     with ag.budget(60):
         await anyio.to_thread.run_sync(time.sleep, 0.05)
+
+
+def test_the_virtual_clock_waits_for_the_default_executor_to_close():
+    async def main():
+        asyncio.get_running_loop().run_in_executor(None, time.sleep, 0.1)
+
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        ag.testing.run(main, patience=0)
+    assert not [each for each in seen if "executor" in str(each.message)]

@@ -16,7 +16,6 @@ import agentguard as ag
 from agentguard import OutputTooLarge
 from tests.isolation.processes import (
     budget_until,
-    eventually,
     is_running,
     pids_in,
     python,
@@ -24,6 +23,7 @@ from tests.isolation.processes import (
     started_script,
     until_ready,
 )
+from tests.support import eventually
 
 pytestmark = pytest.mark.anyio
 

@@ -22,8 +22,9 @@ import pytest
 import agentguard as ag
 from agentguard.isolation import pool
 from tests.isolation import tools
-from tests.isolation.processes import budget_until, eventually, is_running, run_script, started_script
+from tests.isolation.processes import budget_until, is_running, run_script, started_script
 from tests.isolation.tools import call, call_async
+from tests.support import eventually
 
 pytestmark = pytest.mark.anyio
 

@@ -79,14 +79,6 @@ def learnable_rows(count=3000, seed=0):
     ]
 
 
-def eventually(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return result
-
-
 def python(code, *arguments, **environment):
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *arguments],

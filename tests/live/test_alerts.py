@@ -6,7 +6,8 @@ import agentguard as ag
 from agentguard.prediction import live
 from agentguard.prediction.history import HistoryRow
 from agentguard.testing import run
-from tests.live.helpers import DAY, HANG, around, call_each, eventually, python, seed, sleeper, steady_rows, warm
+from tests.live.helpers import DAY, HANG, around, call_each, python, seed, sleeper, steady_rows, warm
+from tests.support import eventually
 
 
 def hanging_every(nth, count):

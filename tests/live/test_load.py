@@ -8,7 +8,8 @@ from agentguard.prediction import live
 from agentguard.prediction.live import pressure
 from agentguard.prediction.live.machine import ControlGroups, Machine
 from agentguard.testing import run
-from tests.live.helpers import eventually, sleeper, warm
+from tests.live.helpers import sleeper, warm
+from tests.support import eventually
 
 
 def limits_under(*cases, most=6000):

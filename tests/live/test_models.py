@@ -11,7 +11,8 @@ from agentguard.prediction import live
 from agentguard.prediction.live import models
 from agentguard.stores import open_store
 from agentguard.testing import run
-from tests.live.helpers import eventually, learnable_rows, python, seed, sleeper, steady_rows
+from tests.live.helpers import learnable_rows, python, seed, sleeper, steady_rows
+from tests.support import eventually
 
 render = sleeper("render", default=600, features=lambda seconds, pages: {"pages": pages})
 

@@ -12,7 +12,8 @@ from agentguard.prediction import live
 from agentguard.prediction.live import learner
 from agentguard.stores.memory import MemoryStore
 from agentguard.testing import run
-from tests.live.helpers import around, eventually, python, rows, seed, sleeper, steady_rows, warm
+from tests.live.helpers import around, python, rows, seed, sleeper, steady_rows, warm
+from tests.support import eventually
 
 WORKER = """
     import anyio, agentguard as ag

@@ -8,6 +8,7 @@ import redis
 
 from agentguard.stores import Append, CorruptData, StoreError, open_store
 from tests.stores.servers import free_port, running_redis
+from tests.support import eventually
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +67,7 @@ def test_a_run_goes_on_after_a_durable_server_is_killed_and_restarted(tmp_path):
     with pytest.raises(StoreError):
         store.append([Append(lease, 1, [b"b"])])
     with running_redis(*options, port=port):
+        eventually(lambda: not redis.Redis("127.0.0.1", port).info("persistence")["loading"])
         assert store.append([Append(lease, 1, [b"b"])]) == [None]
         assert store.read("run") == [b"a", b"b"]
 
