@@ -36,9 +36,11 @@ async def outlast(clock: Clock, written: Flag) -> None:
                 await written.wait()
             if not (cancels_again and written.is_set()):
                 raise
-            if (scope := current_budget()) is not None:
-                for budget in scope.lineage():
-                    budget.excused = budget.now() >= budget.deadline
+    # Also with no cancellation seen: the store's answer and the deadline can arrive in one turn of the loop.
+    scope = current_budget()
+    if scope is not None and scope.deadline != inf and scope.now() >= scope.deadline:
+        for budget in scope.lineage():
+            budget.excused = budget.now() >= budget.deadline
 
 
 class Journal:

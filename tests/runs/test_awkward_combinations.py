@@ -167,11 +167,15 @@ async def test_leaving_a_run_after_the_deadline_keeps_the_users_error():
             raise ValueError("a real bug")
 
 
-def test_leaving_a_run_after_the_deadline_keeps_a_late_result():
+@pytest.mark.parametrize("saved_first", [False, True])
+def test_leaving_a_run_after_the_deadline_keeps_a_late_result(saved_first):
     async def main():
         with ag.budget(1):
             async with ag.resumable("run", store="memory://late"):
-                time.sleep(1)
+                if saved_first:  # The store's answer and the deadline then reach the loop in one turn.
+                    asyncio.get_running_loop().call_soon(time.sleep, 1)
+                else:
+                    time.sleep(1)
                 return "done"
 
     assert asyncio.run(main()) == "done"
