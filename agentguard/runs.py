@@ -104,7 +104,10 @@ def inspect_run(run_id: str, *, store: str | Store | None = None) -> RunInfo:
         state.apply(record)
         kind = record[0]
         if kind in (records.RUNNING, records.INTENT, records.RESULT, records.FAILURE):
-            latest[record[1]] = record, len(sessions) - 1
+            call, session = record[1], len(sessions) - 1
+            # Meeting an unknown outcome again runs nothing, and must not hide the attempt that left it.
+            if kind != records.FAILURE or call not in state.unsettled or latest[call][1] == session:
+                latest[call] = record, session
         elif kind == records.SETTLED:
             settled.add(record[1])
         elif kind == records.SESSION:

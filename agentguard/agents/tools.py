@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from agentguard import _options
-from agentguard._errors import BreakerOpen, BudgetExceeded, OutcomeUnknown, TooManyStrays, leaves
+from agentguard._errors import BreakerOpen, BudgetExceeded, CheckpointError, OutcomeUnknown, TooManyStrays, leaves
 from agentguard.agents import failures, wording
 from agentguard.agents.forms import Keeper
 from agentguard.agents.options import Policy
@@ -26,7 +27,7 @@ _STEPS_KEPT = 1024
 class NoResult:
     """Stands for a tool's result when there is none. Give the model its ``text``, which is also its ``str``."""
 
-    reason: Literal["timeout", "unknown", "unavailable"]
+    reason: Literal["timeout", "unknown", "repeat", "unavailable"]
     text: str
 
     def __str__(self) -> str:
@@ -39,7 +40,9 @@ class ToolCall:
     kind: Kind
     arguments: Mapping[str, Any]
     run: Callable[[], Awaitable[Any]]
-    identity: Callable[[], object]
+    call_id: str | None
+    content: Callable[[], object]
+    """What identifies the call, beside its id."""
     keeper: Keeper
     control_flow: tuple[type[BaseException], ...]
     outer: Budget | None
@@ -47,6 +50,7 @@ class ToolCall:
     harmless: bool
     """Whether the tool is known to be safe to repeat."""
     started: bool = False
+    repeats: bool = False
 
     def no_result(self, error: BaseException) -> NoResult:
         if isinstance(error, OutcomeUnknown):
@@ -70,6 +74,8 @@ class _Passing(BaseException):
 
 
 async def _run_tool(call: ToolCall) -> object:
+    if call.repeats:
+        return call.keeper.pack(("repeat", wording.not_repeated(call.name)), ours=True)
     call.started = True
     try:
         value = await call.run()
@@ -84,6 +90,15 @@ async def _run_tool(call: ToolCall) -> object:
         _replay_if_the_model_hears_of(error, call)
         raise
     return call.keeper.pack(value)
+
+
+def _repeats_earlier_session(call: ToolCall) -> bool:
+    """A resumed run whose conversation has changed gets new ids from the model, for what may be the same effects."""
+    branch = call.outer and call.outer.frame and call.outer.frame.branch
+    if branch and call.call_id is not None:
+        with suppress(CheckpointError):  # The step will say what cannot be fingerprinted.
+            return bool(branch.repeats((call.name, call.content()), str(call.call_id)))
+    return False
 
 
 def _may_run_again() -> None:
@@ -151,7 +166,7 @@ class ToolSteps:
 
     def _make_step(self, name: str, kind: Kind) -> tuple[Any, StepOptions]:
         given = self._options(name, kind)
-        options: Any = {"name": name, "isolate": "task", "key": lambda call: call.identity()}
+        options: Any = {"name": name, "isolate": "task", "key": lambda call: (call.call_id, call.content())}
         for option, value in given.items():
             if value is not None:
                 options[option] = _on_arguments(value) if option in ("key", "size", "tenant", "features") else value  # type: ignore[arg-type]
@@ -160,16 +175,18 @@ class ToolSteps:
         options["fallback"] = [*map(_as_fallback, fallbacks), _tell_the_model]
         return step(_run_tool, **options), given
 
-    def _make_variant(self, name: str, kind: Kind, span: bool, reserve: float) -> tuple[Any, float, bool]:
+    def _make_variant(self, name: str, kind: Kind, span: bool, reserve: float) -> tuple[Any, float, StepOptions]:
         base, given = self._step(name, kind)
         reserve = max(reserve, _options.seconds("reserve", given.get("reserve") or 0))
         variant = base.with_options(reserve=reserve, span=given.get("span", span))
-        return variant, reserve, bool(given.get("idempotent"))
+        return variant, reserve, given
 
     async def call(self, call: ToolCall, span: bool) -> Any:
-        tool_step, call.reserve, idempotent = self._variant(call.name, call.kind, span, call.reserve)
+        tool_step, call.reserve, given = self._variant(call.name, call.kind, span, call.reserve)
         if call.kind == "function":
-            call.harmless = idempotent
+            call.harmless = bool(given.get("idempotent"))
+        if not call.harmless and not given.get("key"):
+            call.repeats = _repeats_earlier_session(call)
         try:
             packed = await tool_step(call)
         except _Passing as passing:

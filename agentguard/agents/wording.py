@@ -61,6 +61,13 @@ def outcome_unknown(tool: str) -> str:
     )
 
 
+def not_repeated(tool: str) -> str:
+    return (
+        f"Tool {tool!r} was not run: it was already called with these arguments before this task was resumed, "
+        "and that call may have taken effect. Check first if that matters. If it should run once more, call it again."
+    )
+
+
 def unavailable(tool: str, error: Exception) -> str:
     return f"Tool {tool!r} is unavailable and was not started: {error}"
 

@@ -79,6 +79,19 @@ class Branch:
             key = digest_of(b"%b%d" % (same, earlier)) if earlier else same
         return Entry(self, identity, same, key, distinct, stage)
 
+    def repeats(self, likeness: object, label: str) -> bool:
+        """Whether an earlier session made a like call under another label, which has not been met again. True once."""
+        like = digest_of(self.key + fingerprint(likeness))
+        unmet = self.journal.state.labels.get(like)
+        if not unmet:
+            self.journal.note((records.LABEL, like, label))
+            return False
+        if label in unmet:
+            unmet.remove(label)
+            return False
+        unmet.clear()
+        return True
+
     def _check_owner(self, identity: Identity, same: bytes, owner: tuple[object, object], earlier: int) -> None:
         first = self.first_owners.setdefault(identity.digest, owner)
         known = self.owners.get(same, first)

@@ -16,6 +16,7 @@ Times are Unix times. ``value`` is the codec's bytes. A call's ``parent`` is emp
     PINNED    calls                                                          provisional results that were acted on
     PARTIAL   call, value
     NOTE      name, value
+    LABEL     likeness, label                                                a model's id for a tool call
 """
 
 from collections.abc import Iterator
@@ -29,9 +30,8 @@ from agentguard.stores.codec import unseal
 
 FORMAT = 1
 
-(OPEN, SESSION, CLOSE, RUNNING, INTENT, RESULT, FAILURE, FALLBACK, CLEARED, RERUN, SETTLED, PINNED, PARTIAL, NOTE) = (
-    range(14)
-)
+OPEN, SESSION, CLOSE, RUNNING, INTENT, RESULT, FAILURE, FALLBACK = range(8)
+CLEARED, RERUN, SETTLED, PINNED, PARTIAL, NOTE, LABEL = range(8, 15)
 
 # A result's standing.
 FINAL, PROVISIONAL, SUBSTITUTE = range(3)

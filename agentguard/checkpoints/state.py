@@ -30,6 +30,8 @@ class State:
         self.fell_back: set[bytes] = set()
         self.interrupted: dict[bytes, Record] = {}
         """Calls that were running when the latest session died."""
+        self.labels: dict[bytes, set[str]] = {}
+        """The labels that earlier sessions gave to like calls, less those that this one has met again."""
         for record in records:
             self.apply(record)
 
@@ -72,6 +74,8 @@ class State:
                     self.results[pinned] = FINAL, self.results[pinned][1]
         elif kind == kinds.PARTIAL:
             self.partials[call] = record[2]
+        elif kind == kinds.LABEL:
+            self.labels.setdefault(call, set()).add(record[2])
         elif kind == kinds.OPEN:
             self.version, self.nonce = record[2:]
         elif kind == kinds.SESSION:

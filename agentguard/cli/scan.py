@@ -76,6 +76,8 @@ def scan(items: tuple[str, ...], command: tuple[str, ...], **options: Any) -> in
     if "{}" not in command[0] and shutil.which(command[0]) is None:
         raise click.UsageError(f"there is no program {command[0]!r}")
     timeout = ag.learned(FIRST_TIMEOUT) if options["timeout"] == "auto" else Duration()(options["timeout"])
+    if not timeout:
+        raise click.UsageError("--timeout must be above zero")
     if options["not_idempotent"] and options["timeout"] == "auto":
         timeout = ag.learned(FIRST_TIMEOUT, min=FIRST_TIMEOUT)  # A false kill could not be made good by a retry.
     names = list(items) if items not in ((), ("-",)) else _read_items(b"\0" if options["null"] else None)

@@ -21,6 +21,10 @@ class Event:
     level: ClassVar[int] = logging.WARNING
     path: str
 
+    @property
+    def _subject(self) -> str:
+        return repr(self.path) if self.path else "a budget"
+
 
 @dataclass(frozen=True, slots=True)
 class Timeout(Event):
@@ -31,7 +35,7 @@ class Timeout(Event):
     elapsed: float
 
     def __str__(self) -> str:
-        return f"{self.path!r} timed out after {self.elapsed:.3g} s ({self.reason}, limit {self.limit:.3g} s)"
+        return f"{self._subject} timed out after {self.elapsed:.3g} s ({self.reason}, limit {self.limit:.3g} s)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +49,9 @@ class Retry(Event):
     error: BaseException
 
     def __str__(self) -> str:
-        return f"{self.path!r} is retried in {self.wait:.3g} s: attempt {self.attempt} met {type(self.error).__name__}"
+        return (
+            f"{self._subject} is retried in {self.wait:.3g} s: attempt {self.attempt} met {type(self.error).__name__}"
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +64,7 @@ class Degraded(Event):
     error: BaseException | None = None
 
     def __str__(self) -> str:
-        return f"{self.path!r} degraded: {self.how}"
+        return f"{self._subject} degraded: {self.how}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,10 +78,10 @@ class Overrun(Event):
     def __str__(self) -> str:
         if self.still_running:
             return (
-                f"{self.path!r} is still running {self.late:.3g} s past its deadline: it ignores cancellation; "
+                f"{self._subject} is still running {self.late:.3g} s past its deadline: it ignores cancellation; "
                 'isolate="process" would end it'
             )
-        return f"{self.path!r} overran its deadline by {self.late:.3g} s"
+        return f"{self._subject} overran its deadline by {self.late:.3g} s"
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +92,7 @@ class LoopBlocked(Event):
 
     def __str__(self) -> str:
         return (
-            f"{self.path!r} has blocked the event loop for {self.seconds:.2g} s at {self.where}: "
+            f"{self._subject} has blocked the event loop for {self.seconds:.2g} s at {self.where}: "
             "no deadline can fire meanwhile; move blocking calls into a plain (def) step"
         )
 
@@ -102,7 +108,7 @@ class Stray(Event):
 
     def __str__(self) -> str:
         beside = ", and its retry runs beside it" if self.overlaps_retry else ""
-        return f"{self.path!r} left a {self.what} running{beside} ({self.count} stray now)"
+        return f"{self._subject} left a {self.what} running{beside} ({self.count} stray now)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +117,7 @@ class BreakerChanged(Event):
     open: bool
 
     def __str__(self) -> str:
-        return f"{self.path!r} {'keeps failing: its breaker is open' if self.open else 'has recovered'}"
+        return f"{self._subject} {'keeps failing: its breaker is open' if self.open else 'has recovered'}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +129,7 @@ class Slow(Event):
     limit: float
 
     def __str__(self) -> str:
-        return f"{self.path!r} is slow: {self.elapsed:.3g} s so far (p95 {self.p95:.3g} s, limit {self.limit:.3g} s)"
+        return f"{self._subject} is slow: {self.elapsed:.3g} s so far (p95 {self.p95:.3g} s, limit {self.limit:.3g} s)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,9 +142,8 @@ class Drift(Event):
     earlier_median: float
 
     def __str__(self) -> str:
-        return (
-            f"{self.path!r} has drifted: its median went from {self.earlier_median:.3g} s to {self.recent_median:.3g} s"
-        )
+        change = f"from {self.earlier_median:.3g} s to {self.recent_median:.3g} s"
+        return f"{self._subject} has drifted: its median went {change}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,7 +157,7 @@ class SlaRisk(Event):
 
     def __str__(self) -> str:
         return (
-            f"{self.path!r} is expected to take {self.expected:.3g} s, and {self.remaining:.3g} s are left "
+            f"{self._subject} is expected to take {self.expected:.3g} s, and {self.remaining:.3g} s are left "
             f"({self.chance:.0%} chance of finishing)"
         )
 
@@ -167,7 +172,7 @@ class Alert(Event):
     threshold: float
 
     def __str__(self) -> str:
-        return f"{self.path!r}: {self.measure} is {self.value:.3g}, above {self.threshold:.3g}"
+        return f"{self._subject}: {self.measure} is {self.value:.3g}, above {self.threshold:.3g}"
 
 
 class Subscription:

@@ -100,6 +100,22 @@ async def test_an_interrupt_passes_through_and_leaves_no_doubt(server, kind):
     assert state["messages"][-1].text == "answer: paid" and paid == ["yes"] and run.finished
 
 
+async def test_a_prompt_sent_again_to_a_stored_thread_does_not_repeat_an_effect(server):
+    paid = []
+
+    @tool(description="Pays.")
+    def pay() -> str:
+        paid.append(25)
+        return "paid"
+
+    server.script = lambda request: Reply("done") if len(server.requests) % 2 == 0 else calling("pay")
+    agent = agent_with(server, pay, checkpointer=InMemorySaver())
+    for _ in range(2):
+        async with ag.resumable("order"):
+            state = await agent.ainvoke(GO, THREAD)
+    assert paid == [25] and "'pay' was not run" in state["messages"][-2].text
+
+
 async def test_an_approval_middleware_works_beside_it(server):
     @tool(description="Pays.")
     def pay() -> str:

@@ -120,6 +120,34 @@ async def test_a_finished_run_replays_with_another_budget_or_none(way, server):
 
 
 @each
+@pytest.mark.parametrize("is_step", [False, True])
+async def test_a_changed_conversation_repeats_an_effect_only_if_the_model_insists(way, is_step, server):
+    calls = []
+
+    async def pay(amount: int) -> str:
+        calls.append(amount)
+        return "paid"
+
+    async def look() -> str:
+        calls.append("look")
+        return "seen"
+
+    async def ask(prompt, *replies):
+        server.script = tools_then_answer(*replies)
+        run = build(way, server.url, [ag.step(pay) if is_step else pay, look], tools={"look": {"idempotent": True}})
+        async with ag.resumable("order"):
+            return (await run(prompt)).text
+
+    pay_25 = calling(pay={"amount": 25})
+    await ask("It is 9:00.", pay_25, calling("look"))
+    for _ in range(2):  # The second time it replays.
+        answer = await ask("It is 9:05.", pay_25, calling("look"), calling(pay={"amount": 7}))
+        assert "'pay' was not run" in answer and calls == [25, "look", "look", 7]
+    await ask("It is 9:10.", pay_25, pay_25)
+    assert calls[4:] == [25]
+
+
+@each
 async def test_a_run_that_ran_out_of_time_goes_on_from_the_model_call(way, server):
     calls = []
 

@@ -168,6 +168,11 @@ def test_an_item_can_be_settled_as_done_by_the_command_that_its_error_gives(resu
     assert (done.returncode, done.stdout) == (0, printed)
 
 
+def test_a_timeout_of_zero_is_refused():
+    done = cli("scan", "--timeout", "0", "item", "--", "echo")
+    assert (done.returncode, done.stderr) == (2, "agentguard: --timeout must be above zero\n")
+
+
 def test_a_program_that_is_missing_has_had_no_effect():
     command = ["scan", "--not-idempotent", "./job", "--", "{}"]
     assert "no program './job'" in cli(*command).stderr

@@ -241,3 +241,17 @@ async def test_runs_are_listed_pruned_and_deleted(run):
     assert ours() == {run.id + "-failed": False}
     runs.delete_run(run.id + "-failed", store=run.store)
     assert ours() == {}
+
+
+@virtual
+async def test_an_unknown_outcome_is_listed_as_the_attempt_that_left_it():
+    @ag.step
+    async def pay():
+        raise ConnectionResetError
+
+    for error in (ConnectionResetError, ag.OutcomeUnknown):
+        with pytest.raises(error):
+            async with ag.resumable("order"):
+                await pay()
+    (call,) = ag.runs.inspect_run("order").unsettled
+    assert (call.session, call.error_type) == (0, "ConnectionResetError")
