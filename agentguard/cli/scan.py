@@ -4,39 +4,25 @@ import asyncio
 import hashlib
 import json
 import os
-import queue
-import shlex
 import shutil
 import signal
 import stat
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 
 import agentguard as ag
-from agentguard.budgets.timings import show
-from agentguard.cli.common import EXIT_INCOMPLETE, Duration, console, json_option, plain, print_json, store_option
+from agentguard.cli.common import EXIT_INCOMPLETE, Duration, json_option, plain, store_option
+from agentguard.cli.scan_output import Advance, Echo, Output, in_background, progress_bar, report
 from agentguard.prediction.learned import Learned
 from agentguard.stores import open_store
 
 EXIT_FOUND = 3
 FIRST_TIMEOUT = 600
 """What ``--timeout auto`` allows until it has learned better."""
-
-
-class Output(NamedTuple):
-    returncode: int
-    stdout: bytes
-    stderr: bytes
-
-
-_Advance = Callable[[int, int | None], None]
-_Echo = Callable[[Output], None]
 
 
 class _ItemsThenCommand(click.Command):
@@ -96,7 +82,7 @@ def scan(items: tuple[str, ...], command: tuple[str, ...], **options: Any) -> in
     except KeyboardInterrupt:
         click.echo(f"Interrupted. Run it again to go on (run {plain(run_id)}).", err=True)
         raise
-    _report(run_id, names, result, options["as_json"])
+    report(run_id, names, result, options["as_json"])
     if not result.complete:
         return EXIT_INCOMPLETE
     return EXIT_FOUND if options["check"] and any(output.returncode for _, output in result.done) else 0
@@ -156,11 +142,11 @@ class _Job:
 
     def run(self, run: Any, seconds: float | None, jobs: int) -> ag.ScanResult[int, Output]:
         scope = ag.budget(seconds, name="scan", optional=True)
-        with _progress_bar(scope) as (advance, echo), _in_background(echo) as echo_later:
+        with progress_bar(scope) as (advance, echo), in_background(echo) as echo_later:
             return asyncio.run(self._scan(run, scope, jobs, advance, echo_later))
 
     async def _scan(
-        self, run: Any, scope: ag.Budget, jobs: int, advance: _Advance | None, echo: _Echo
+        self, run: Any, scope: ag.Budget, jobs: int, advance: Advance | None, echo: Echo
     ) -> ag.ScanResult[int, Output]:
         waiting: dict[int, Output | None] = {}
         next_to_print = 0
@@ -191,100 +177,3 @@ def _as_output(result: object) -> Output:
     if isinstance(result, Output):
         return result
     return Output(0, result.encode(errors="replace") if isinstance(result, str) else b"", b"")
-
-
-def _echo(output: Output) -> None:
-    for stream, data in ((sys.stdout, output.stdout), (sys.stderr, output.stderr)):
-        # Not through the stream's buffer, whose lock a blocked write would still hold at exit.
-        rest = memoryview(data)
-        with suppress(BrokenPipeError):  # The reader has seen enough, which is no fault of the item.
-            while rest:
-                rest = rest[os.write(stream.fileno(), rest) :]
-
-
-@contextmanager
-def _in_background(echo: _Echo) -> Iterator[_Echo]:
-    """A slow reader, such as a pager, must not block the event loop while items use up their limits."""
-    outputs: queue.SimpleQueue[Output | None] = queue.SimpleQueue()
-    errors: list[OSError] = []
-
-    def work() -> None:
-        try:
-            while (output := outputs.get()) is not None:
-                echo(output)
-        except OSError as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=work, name="agentguard-output", daemon=True)
-    thread.start()
-    patience = None
-    try:
-        yield outputs.put
-    except KeyboardInterrupt:
-        patience = 1
-        raise
-    finally:
-        outputs.put(None)
-        thread.join(patience)
-    if errors:
-        raise errors[0]
-
-
-@contextmanager
-def _progress_bar(scope: ag.Budget) -> Iterator[tuple[_Advance | None, _Echo]]:
-    if not sys.stderr.isatty():
-        yield None, _echo
-        return
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
-    bar = Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False)
-    task = bar.add_task("", total=None)
-
-    def advance(ended: int, total: int | None) -> None:
-        eta = scope.eta
-        text = f"about {show(eta.expected)} to go (up to {show(eta.high)})" if eta else ""
-        bar.update(task, completed=ended, total=total, description=text)
-
-    def echo(output: Output) -> None:
-        bar.stop()
-        _echo(output)
-        if not over:
-            bar.start()
-
-    over = False
-    with bar:
-        try:
-            yield advance, echo
-        finally:
-            over = True
-
-
-def _report(run_id: str, items: list[str], result: ag.ScanResult[int, Output], as_json: bool) -> None:
-    def text(data: bytes) -> str:
-        return data.decode(errors="replace")
-
-    def item(index: int) -> str:
-        return text(os.fsencode(items[index]))
-
-    def why(error: Exception) -> str:
-        if not isinstance(error, ag.OutcomeUnknown):
-            return str(error)
-        settle = shlex.join(["agentguard", "runs", "settle", run_id, error.call_id[:8]])
-        return f"its outcome is unknown. Run `{settle}` with --rerun, or with --result null if it did its work."
-
-    if as_json:
-        done = [
-            {"item": item(index), "returncode": code, "stdout": text(stdout), "stderr": text(stderr)}
-            for index, (code, stdout, stderr) in result.done
-        ]
-        failed = [{"item": item(index), "error": why(error)} for index, error in result.failed]
-        pending = list(map(item, result.pending))
-        print_json({"id": run_id, "complete": result.complete, "done": done, "failed": failed, "pending": pending})
-        return
-    for index, error in result.failed:
-        click.echo(plain(f"failed: {item(index)}: {why(error)}"), err=True)
-    non_zero = sum(output.returncode != 0 for _, output in result.done)
-    left = f"{len(result.failed):,} failed, {len(result.pending):,} pending"
-    summary = f"{len(result.done):,} done ({non_zero:,} non-zero), {left}."
-    click.echo(summary if result.complete else f"{summary} Run it again to go on (run {plain(run_id)}).", err=True)
