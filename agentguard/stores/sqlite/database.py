@@ -24,7 +24,6 @@ _TRUST_FILE_FOR = 0.02
 _PRAGMAS = (
     "synchronous = FULL",
     "fullfsync = ON",  # On macOS, a plain fsync leaves the data in the drive's cache.
-    "wal_autocheckpoint = 256",  # A sync is cheaper once the log is being reused than while it grows.
     "temp_store = MEMORY",
     "secure_delete = FAST",
     "journal_size_limit = 67108864",
