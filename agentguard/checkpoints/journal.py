@@ -56,7 +56,7 @@ class Journal:
             if fresh:
                 store.clear(lease)
             position = 0
-            for record in records.read(store, run_id):
+            for record in () if lease.created else records.read(store, run_id):
                 state.apply(record)
                 position += 1
             if position and state.version != version:

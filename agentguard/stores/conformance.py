@@ -88,7 +88,8 @@ class _Leases:
         lease = store.acquire("run", "first", _LONG)
         store.release(lease, finished=False)
         _assert_void(store, lease, 0)
-        assert store.acquire("run", "first", _LONG).token != lease.token
+        again = store.acquire("run", "first", _LONG)
+        assert again.token != lease.token and not again.created
         _assert_void(store, lease, 0)
 
     def test_a_stale_owner_stays_out_after_the_run_is_cleared_or_deleted(self, store: Store) -> None:

@@ -17,6 +17,8 @@ class Lease:
     owner: str
     token: str
     """Never given out twice for one run id."""
+    created: bool = False
+    """Whether taking the lease made the run, which then need not be read. A store may leave it false."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,10 +34,9 @@ class SQLiteStore(Blobs):
         return f"SQLiteStore({self._database.path!r})"
 
     def acquire(self, run_id: str, owner: str, seconds: float, *, replacing: str | None = None) -> Lease:
-        lease = Lease(run_id, owner, os.urandom(12).hex())
-        now = time.time()
-        if self._database.try_commit(_CREATE, (run_id, lease.token, owner, now + seconds, now)):
-            return lease
+        token, now = os.urandom(12).hex(), time.time()
+        if self._database.try_commit(_CREATE, (run_id, token, owner, now + seconds, now)):
+            return Lease(run_id, owner, token, created=True)
         with self._database.transaction() as connection:
             journals.ends(connection, run_id)  # A damaged run must not be created anew.
             now = time.time()
@@ -49,9 +48,9 @@ class SQLiteStore(Blobs):
                 "INSERT INTO runs (run_id, token, owner, expires, finished, updated_at) VALUES (?1, ?2, ?3, ?4, 0, ?5)"
                 " ON CONFLICT (run_id)"
                 " DO UPDATE SET token = ?2, owner = ?3, expires = ?4, finished = 0, updated_at = ?5",
-                (run_id, lease.token, owner, now + seconds, now),
+                (run_id, token, owner, now + seconds, now),
             )
-        return lease
+        return Lease(run_id, owner, token)
 
     def renew(self, lease: Lease, seconds: float) -> None:
         with self._database.transaction() as connection:
