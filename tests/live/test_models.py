@@ -195,6 +195,22 @@ def test_a_child_forked_while_the_background_imports_can_import_too(model_file, 
     assert python(code, module, AGENTGUARD_MODEL=str(model_file)).stdout.split() == ["0"]
 
 
+def test_exit_while_a_model_is_predicting_is_clean(model_file):
+    code = """
+        import sys, threading, time
+        import agentguard as ag
+
+        def predict(predictor):
+            while True:
+                predictor.estimate("render", ag.learned(60))
+
+        for predictor in [ag.Predictor.load(sys.argv[1]) for _ in range(4)]:
+            threading.Thread(target=predict, args=(predictor,), daemon=True).start()
+        time.sleep(0.05)
+    """
+    assert python(code, str(model_file)).stderr == ""
+
+
 @pytest.mark.parametrize("delay", ["0.01", "0.02", "0.05"])
 def test_exit_while_a_model_is_being_opened_is_clean(model_file, delay):
     code = """
