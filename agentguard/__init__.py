@@ -7,7 +7,8 @@ under which id. Each is useful alone.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from agentguard._errors import (
+from agentguard import events
+from agentguard._base.errors import (
     AgentGuardError,
     BreakerOpen,
     BudgetExceeded,
@@ -23,10 +24,9 @@ from agentguard._errors import (
     TooManyStrays,
     WorkerDied,
 )
-from agentguard._extras import needs_extra
-from agentguard._settings import configure
-from agentguard.budgets import (
-    Budget,
+from agentguard._base.extras import needs_extra
+from agentguard._base.settings import configure
+from agentguard._budgets.api import (
     budget,
     check,
     cleanup,
@@ -36,9 +36,10 @@ from agentguard.budgets import (
     last_partial,
     remaining,
 )
-from agentguard.prediction.learned import learned
-from agentguard.telemetry import events
-from agentguard.telemetry.events import subscribe
+from agentguard._budgets.environment import inherit
+from agentguard._budgets.scope import Scope as Budget
+from agentguard._predictor.limits import learned
+from agentguard._telemetry.events import subscribe
 
 if TYPE_CHECKING:
     from agentguard import agents as agents
@@ -47,15 +48,15 @@ if TYPE_CHECKING:
     from agentguard import scheduling as scheduling
     from agentguard import stores as stores
     from agentguard import testing as testing
-    from agentguard.checkpoints.resumable import resumable
-    from agentguard.isolation.commands import run_process
-    from agentguard.isolation.threads import stray_threads
-    from agentguard.prediction.predictor import Predictor
-    from agentguard.steps.breaker import Breaker
-    from agentguard.steps.decorator import Step, step
-    from agentguard.steps.scan import ScanResult, scan
-    from agentguard.stores.codec import register_type
-    from agentguard.telemetry.otlp import export_traces
+    from agentguard._codec.known import register_type
+    from agentguard._isolation.command import run_process
+    from agentguard._isolation.threads import stray_threads
+    from agentguard._predictor.predictor import Predictor
+    from agentguard._runs.run import resumable
+    from agentguard._steps.breaker import Breaker
+    from agentguard._steps.decorator import Step, step
+    from agentguard._steps.scan import ScanResult, scan
+    from agentguard._telemetry.otlp import export_traces
 
 __all__ = [
     "AgentGuardError",
@@ -99,21 +100,23 @@ __all__ = [
     "subscribe",
 ]
 
+inherit()
+
 # Imported on first use, so that a program pays only for the parts it has.
 _LAZY = {
-    "Breaker": "steps.breaker",
-    "Predictor": "prediction.predictor",
-    "ScanResult": "steps.scan",
-    "Step": "steps.decorator",
-    "export_traces": "telemetry.otlp",
-    "register_type": "stores.codec",
-    "resumable": "checkpoints.resumable",
-    "run_process": "isolation.commands",
-    "scan": "steps.scan",
-    "step": "steps.decorator",
-    "stray_threads": "isolation.threads",
+    "Breaker": "_steps.breaker",
+    "Predictor": "_predictor.predictor",
+    "ScanResult": "_steps.scan",
+    "Step": "_steps.decorator",
+    "export_traces": "_telemetry.otlp",
+    "register_type": "_codec.known",
+    "resumable": "_runs.run",
+    "run_process": "_isolation.command",
+    "scan": "_steps.scan",
+    "step": "_steps.decorator",
+    "stray_threads": "_isolation.threads",
 }
-_PARTS = ("agents", "http", "runs", "scheduling", "stores", "testing")
+_PARTS = ("agents", "budgets", "http", "prediction", "runs", "scheduling", "stores", "telemetry", "testing")
 
 if not TYPE_CHECKING:
 

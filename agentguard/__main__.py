@@ -1,3 +1,3 @@
-from agentguard.cli import main
+from agentguard._cli import main
 
 main()

@@ -9,8 +9,8 @@ from typing import Any, TypeVar, TypeVarTuple
 
 import anyio.to_thread
 
-from agentguard import _options
-from agentguard._options import Seconds
+from agentguard._base import checks
+from agentguard._base.checks import Seconds
 
 __all__ = ["run"]
 
@@ -30,7 +30,7 @@ def run(main: Callable[[*Args], Awaitable[T]], *args: *Args, patience: Seconds =
     """
     if not callable(main):
         raise TypeError("main must be an async function: pass main, not main()")
-    seconds = _options.seconds("patience", patience)
+    seconds = checks.seconds("patience", patience)
 
     selector = _JumpingSelector(seconds)
 

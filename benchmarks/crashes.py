@@ -76,7 +76,7 @@ def crash(store, kills, folder, seed=1):
     """Returns the faults, the number of runs, and how many calls were left with an unknown outcome."""
     rng = random.Random(seed)
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload([__name__, "agentguard.steps.scan", "agentguard.checkpoints.resumable", "psutil"])
+    processes.set_forkserver_preload([__name__, "agentguard._steps.scan", "agentguard._runs.run", "psutil"])
     faults, run_count, unknown, longest = collections.Counter(), 0, 0, None
     while kills > 0:
         run_id = uuid.uuid4().hex

@@ -90,7 +90,7 @@ def views(url: str) -> None:
 
 
 def command(label: str, *arguments: str) -> None:
-    from agentguard.cli import root
+    from agentguard._cli import root
 
     with timed(label), tempfile.TemporaryFile("w") as out, redirect_stdout(out):
         root.main(arguments, standalone_mode=False)

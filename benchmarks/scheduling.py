@@ -18,8 +18,8 @@ from pathlib import Path
 from statistics import fmean, median, quantiles
 
 import agentguard as ag
-from agentguard.budgets.protocols import Ending, Work
-from agentguard.prediction import live
+from agentguard._budgets.protocols import Ending, Work
+from agentguard._learning import live
 from agentguard.prediction.history.files import read_rows
 from agentguard.scheduling import Plan, Pool, promise, promise_scan
 from benchmarks.timing import alone

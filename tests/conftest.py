@@ -20,7 +20,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(autouse=True)
 def own_folder_and_settings(tmp_path, monkeypatch):
     """Each test has its own working folder, hence its own default store."""
-    from agentguard._settings import settings
+    from agentguard._base.settings import settings
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("AGENTGUARD_STORE", raising=False)

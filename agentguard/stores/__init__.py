@@ -1,10 +1,10 @@
 """Where runs, history and models are kept. docs/stores.md describes each store and how to write one."""
 
-from agentguard._errors import CorruptData, RunLocked, StoreError
-from agentguard.stores.addresses import Address
-from agentguard.stores.protocol import Append, Lease, RunEntry, Store
-from agentguard.stores.refusals import lease_void, records_missing, run_held, wrong_position
-from agentguard.stores.urls import default_url, open_store
+from agentguard._base.errors import CorruptData, RunLocked, StoreError
+from agentguard._stores.addresses import Address
+from agentguard._stores.protocol import Append, Lease, RunEntry, Store
+from agentguard._stores.refusals import lease_void, records_missing, run_held, wrong_position
+from agentguard._stores.urls import default_url, open_store
 
 __all__ = [
     "Address",

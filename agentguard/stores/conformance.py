@@ -10,7 +10,8 @@ from typing import TypeVar
 
 import pytest
 
-from agentguard.stores import Append, Lease, RunLocked, Store, StoreError
+from agentguard._base.errors import RunLocked, StoreError
+from agentguard._stores.protocol import Append, Lease, Store
 
 T = TypeVar("T")
 

@@ -31,13 +31,13 @@ def remote_step(task: Any, types: KnownTypes, store: Store) -> Any:
         delivery = _Delivery(task, store, replies.pack((args, kwargs), types))
         reply = await delivery.reply()
         scope = current_budget()
-        assert scope is not None and scope.frame is not None
+        assert scope is not None and scope.call is not None
         if "error" in reply:
             if reply["expired"] and (left := scope.remaining) < POLL_SLOWEST:
                 await anyio.sleep(left + POLL_SLOWEST)  # It was our own deadline: let the budget that owns it say so.
             raise replies.rebuild(reply)
         if not reply["final"]:
-            scope.frame.degrade()
+            scope.call.degrade()
         return replies.unpack(reply["result"], types)
 
     function = inspect.unwrap(task.run)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from agentguard.cli.common import plain, store_option
+from agentguard._cli.options import plain, store_option
 from agentguard.stores import open_store
 
 DEFAULT_PORT = 8765

@@ -63,7 +63,7 @@ class ServerGuard:
         cut_off = False
         try:
             with ag.budget() as budget:
-                budget.frame = None  # A server in its caller's process is no part of the caller's step or run.
+                budget.call = None  # A server in its caller's process is no part of the caller's step or run.
                 result = await _with_progress(step, budget, ctx, call_next)
         except ag.BudgetExceeded as error:
             cut_off, result = True, self._timed_out(error, given)

@@ -13,7 +13,7 @@ import click
 import pytest
 
 import agentguard as ag
-from agentguard.cli.common import Duration
+from agentguard._cli.options import Duration
 from tests.support import eventually
 
 AGENTGUARD = [sys.executable, "-m", "agentguard"]

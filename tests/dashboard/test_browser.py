@@ -8,7 +8,7 @@ import anyio
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from agentguard.cli import root
+from agentguard._cli import root
 from agentguard.prediction import live
 from agentguard.prediction.history import import_file
 from agentguard.stores import open_store

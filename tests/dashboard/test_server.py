@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 import agentguard as ag
-from agentguard.cli import main
+from agentguard._cli import main
 from tests.dashboard.samples import generate_history
 from tests.history.helpers import Meddled, record, row
 

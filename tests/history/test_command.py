@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from agentguard.cli import main
+from agentguard._cli import main
 from tests.history.helpers import START, write_csv
 
 HEADER = ("started_at", "task", "duration_s", "outcome")

@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from agentguard.prediction.history import HistoryRow, read_rows, trace_files
+from agentguard._history.files import traces
+from agentguard.prediction.history import HistoryRow, read_rows
 
 HEADER = "started_at,task,duration_s\n"
 AT = 1770177296.5
@@ -150,6 +151,6 @@ def test_otlp_lines_and_our_own_outcomes(read):
 
 
 def test_a_json_document_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(trace_files, "LARGEST_DOCUMENT", 100)
+    monkeypatch.setattr(traces, "LARGEST_DOCUMENT", 100)
     with pytest.raises(ValueError, match="use JSON lines"):
         read(json.dumps(otlp("a"), indent=1))

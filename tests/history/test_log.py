@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 import agentguard as ag
-from agentguard.prediction.history import History, HistoryRow, archive, history_for, log, segments
-from agentguard.prediction.history.compaction import Compactor
+from agentguard._history import writer as log
+from agentguard._history.segments import format as segments
+from agentguard._history.segments import index as archive
+from agentguard._history.segments.compaction import Compactor
+from agentguard.prediction.history import History, HistoryRow, history_for
 from agentguard.stores.codec import seal
 from tests.history.helpers import START, Meddled, count, finish, numbers, python, record, row, stored
 

@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 import agentguard as ag
-from agentguard.http.internals import adopt_pools
+from agentguard._http.httpcore_patches import adopt_pools
 from tests.http.clients import PATIENCE, Caller, done, expires
 from tests.http.servers import mute_listener
 

@@ -12,7 +12,7 @@ import openai
 import pytest
 
 import agentguard as ag
-from agentguard.http.headers import retry_after
+from agentguard._http.headers import retry_after
 from tests.http.clients import PATIENCE, Caller, done, expires
 
 ASK = {"model": "any", "max_tokens": 5, "messages": [{"role": "user", "content": "hello"}]}

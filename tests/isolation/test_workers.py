@@ -20,7 +20,7 @@ import psutil
 import pytest
 
 import agentguard as ag
-from agentguard.isolation import pool
+from agentguard._isolation.worker import pool
 from tests.isolation import tools
 from tests.isolation.processes import budget_until, is_running, run_script, started_script
 from tests.isolation.tools import call, call_async

@@ -13,7 +13,7 @@ import pytest
 
 import agentguard as ag
 from agentguard import runs
-from agentguard.checkpoints import records, retention
+from agentguard._runs import records, retention
 from agentguard.stores import open_store
 from tests.runs.test_resume import counted
 from tests.support import virtual

@@ -10,10 +10,10 @@ import anyio
 import pytest
 
 import agentguard as ag
-from agentguard.budgets.protocols import Work
-from agentguard.prediction import live
+from agentguard._budgets.protocols import Work
+from agentguard._learning import live
+from agentguard._scheduling.pool_queue import Ticket
 from agentguard.scheduling import Pool
-from agentguard.scheduling.waiters import Ticket
 from tests.scheduling.helpers import nap, timed
 from tests.support import eventually, on_real_backends, on_virtual_backends, run_really, run_virtually, virtual
 

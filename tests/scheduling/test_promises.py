@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 import agentguard as ag
-from agentguard.prediction.promises import Duration, promise_alone, promise_graph, promise_row
+from agentguard._predictor.simulation import Duration, promise_alone, promise_graph, promise_row
 from agentguard.scheduling import Pool, current_promise, promise, promise_scan
 from tests.scheduling.helpers import nap, plan_of
 from tests.support import kinds, run_script, virtual

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from agentguard._stores.sqlite import blobs, database, journals
 from agentguard.stores import Append, CorruptData, RunLocked, StoreError, open_store
 from agentguard.stores.codec import seal, unseal
-from agentguard.stores.sqlite import blobs, database, journals
 from tests.stores.processes import finish, python, start
 
 URL = "sqlite:///store.db"

@@ -1,0 +1,83 @@
+"""The few settings that hold for a whole process."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypedDict, Unpack
+
+from agentguard._base import checks
+
+
+class Changes(TypedDict, total=False):
+    history: bool
+    history_rows: int
+    shadow: bool
+    retrain: bool
+    model: str | os.PathLike[str] | None
+    gpu_probe: Callable[[], float] | None
+    max_stray_threads: int
+    alert_timeout_rate: float
+    alert_false_kill_rate: float
+    alert_drift: float
+    trace_values: bool
+
+
+def _switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
+
+
+@dataclass(slots=True)
+class Settings:
+    history: bool = _switched_on("AGENTGUARD_HISTORY")
+    history_rows: int = 2_000_000
+    shadow: bool = _switched_on("AGENTGUARD_SHADOW")
+    retrain: bool = True
+    model: str | os.PathLike[str] | None = os.environ.get("AGENTGUARD_MODEL") or None
+    gpu_probe: Callable[[], float] | None = None
+    max_stray_threads: int = 1000
+    alert_timeout_rate: float = 0.05
+    alert_false_kill_rate: float = 0.01
+    alert_drift: float = 1.3
+    trace_values: bool = False
+
+
+def _path(option: str, value: object) -> None:
+    if value is not None and not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{option} must be a path, not {type(value).__name__}")
+
+
+def _probe(option: str, value: object) -> None:
+    if value is not None:
+        checks.function(option, value)
+
+
+def _ratio(option: str, value: object) -> None:
+    if checks.number(option, value) <= 1:
+        raise ValueError(f"{option} must be above 1, not {value!r}")
+
+
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "history": checks.flag,
+    "history_rows": checks.count,
+    "shadow": checks.flag,
+    "retrain": checks.flag,
+    "model": _path,
+    "gpu_probe": _probe,
+    "max_stray_threads": checks.count,
+    "alert_timeout_rate": checks.fraction,
+    "alert_false_kill_rate": checks.fraction,
+    "alert_drift": _ratio,
+    "trace_values": checks.flag,
+}
+
+settings = Settings()
+
+
+def configure(**changes: Unpack[Changes]) -> None:
+    """Change process-wide settings. Those not named keep their values; docs/settings.md lists them."""
+    for option, value in changes.items():
+        if option not in _CHECKS:
+            raise TypeError(f"there is no setting {option!r}; the settings are {', '.join(_CHECKS)}")
+        _CHECKS[option](option, value)
+    for option, value in changes.items():
+        setattr(settings, option, value)

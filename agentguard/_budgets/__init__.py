@@ -1,0 +1,1 @@
+"""Scopes with deadlines, and what the code inside them can ask and report."""

@@ -1,0 +1,164 @@
+"""The functions that users call to make budgets and to talk to the one they are in."""
+
+from collections.abc import Callable
+from math import inf
+from typing import Any
+
+from agentguard._base import checks
+from agentguard._base.checks import Seconds
+from agentguard._base.errors import BudgetExceeded
+from agentguard._budgets import reports
+from agentguard._budgets.context import NOTHING, CallContext, Cleanup
+from agentguard._budgets.progress import Progress
+from agentguard._budgets.protocols import AdaptiveLimit
+from agentguard._budgets.scope import Scope, current_scope
+
+
+def budget(
+    seconds: Seconds | AdaptiveLimit | None = None,
+    *,
+    name: str | None = None,
+    share: float | None = None,
+    reserve: Seconds = 0,
+    idle: Seconds | None = None,
+    optional: bool = False,
+    on_timeout: Callable[[BudgetExceeded], object] | None = None,
+) -> Scope:
+    """Limit a block, as ``with`` or ``async with``.
+
+    Its deadline is the earliest of ``seconds``, ``share`` of what the enclosing budget has left, and the enclosing
+    deadline less ``reserve``. ``idle`` ends it after that long without a ``heartbeat()``. Expiry calls
+    ``on_timeout(error)`` and raises ``BudgetExceeded``; with ``optional`` the code after the block runs instead.
+    """
+    kind = type(seconds)
+    if (kind is float or kind is int) and seconds >= 0:  # type: ignore[operator]
+        scope = Scope(seconds + 0.0, name)  # type: ignore[operator]
+    elif seconds is None:
+        scope = Scope(inf, name)
+    elif isinstance(seconds, AdaptiveLimit):
+        if name is None:
+            raise ValueError("a learned limit needs a name to be learned under: budget(learned(...), name=...)")
+        scope = Scope(inf, name)
+        scope.adaptive = seconds
+    else:
+        scope = Scope(checks.seconds("seconds", seconds), name)
+    if name is not None:
+        if type(name) is not str or not name:
+            checks.text("name", name)
+        scope.traced = True
+    if share is not None:
+        scope.share = checks.fraction("share", share)
+    if reserve != 0:
+        scope.reserve = checks.seconds("reserve", reserve)
+    if idle is not None:
+        scope.idle = checks.positive_seconds("idle", idle)
+        scope.reschedulable = True
+    if optional is not False:
+        scope.optional = checks.flag("optional", optional)
+    if on_timeout is not None:
+        checks.function("on_timeout", on_timeout)
+        scope.on_timeout = on_timeout
+    return scope
+
+
+def detached(seconds: Seconds | None = None) -> Scope:
+    """Leave the enclosing budgets, and be shielded from their cancellation: for clean-up and background work.
+
+    ``seconds`` gives the block a limit of its own.
+    """
+    scope = Scope(inf if seconds is None else checks.seconds("seconds", seconds))
+    scope.detached = True
+    return scope
+
+
+def remaining() -> float:
+    """The seconds that the innermost budget has left; ``math.inf`` outside any."""
+    scope = current_scope()
+    return inf if scope is None else scope.remaining
+
+
+def check() -> None:
+    """Raise ``BudgetExceeded`` if no time is left. For loops that never await."""
+    scope = current_scope()
+    if (
+        scope is not None
+        and (scope.reschedulable or scope.now() >= scope.deadline)
+        and (blamed := scope.expired_scope())
+    ):
+        raise blamed.error()
+
+
+def heartbeat(done: float | None = None, total: float | None = None, *, partial: object = NOTHING) -> None:
+    """Say that the work is alive, which resets every enclosing ``idle`` timer.
+
+    ``done`` and ``total`` report the progress of the innermost step or named budget. ``partial`` offers a result so
+    far, to ``BudgetExceeded.partial`` and to the step's next attempt; do not change it afterwards.
+    """
+    if done is not None:
+        done = checks.number("done", done)
+    if total is not None:
+        total = checks.number("total", total)
+    scope = current_scope()
+    if scope is None:
+        return
+    beat(scope, done, total, partial)
+    # A stray thread must not overwrite what its retry has offered since.
+    if partial is not NOTHING and scope.call is not None and not (scope.internal and scope.reason):
+        scope.call.offer(partial)
+
+
+def beat(scope: Scope, done: float | None = None, total: float | None = None, partial: object = NOTHING) -> None:
+    """A heartbeat in ``scope`` whose ``partial`` reaches errors, but not the step's ``last_partial()``."""
+    if scope.internal and scope.reason:
+        return  # Abandoned work keeps nothing alive.
+    has_progress = done is not None or total is not None
+    budget: Scope | None = scope
+    while budget is not None:
+        if budget.idle is not None:
+            budget.last_beat = max(budget.last_beat, budget.now())
+        if partial is not NOTHING:
+            budget.partial = partial
+        if has_progress:
+            if budget.progress is None:
+                budget.progress = Progress()
+            budget.progress.report(budget.elapsed, done, total)
+            reports.progressed(budget, done, total)
+            has_progress = budget.name is None
+        if budget.on_beat is not None:
+            budget.on_beat(done, total, partial)
+        budget = budget.parent
+
+
+def _step_frame() -> CallContext | None:
+    scope = current_scope()
+    frame = None if scope is None else scope.call
+    while frame is not None and not frame.is_step:
+        frame = frame.parent
+    return frame
+
+
+def last_partial() -> Any:
+    """What this step's previous attempt, or its interrupted earlier run, last offered; else ``None``."""
+    frame = _step_frame()
+    return None if frame is None else frame.last_partial
+
+
+def idempotency_key() -> str:
+    """A key for this call of this step that stays the same across its attempts and resumes."""
+    frame = _step_frame()
+    if frame is None:
+        raise RuntimeError("idempotency_key() must be called inside a step")
+    return frame.idempotency_key()
+
+
+def cleanup(callback: Callable[..., object], *args: object, timeout: Seconds = 5) -> None:
+    """Have ``callback(*args)``, plain or async, run when this attempt of this step ends, however it ends.
+
+    Callbacks run last first, shielded from cancellation, each for at most ``timeout``. A failure is logged.
+    """
+    checks.function("callback", callback)
+    entry = Cleanup(callback, args, checks.positive_seconds("timeout", timeout))
+    frame = _step_frame()
+    if frame is None:
+        raise RuntimeError("cleanup() must be called inside a step")
+    frame.add_cleanup(entry)

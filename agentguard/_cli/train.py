@@ -1,0 +1,53 @@
+"""``agentguard train``: train a model now."""
+
+from collections import Counter
+
+import click
+
+from agentguard._cli.options import EXIT_INCOMPLETE, json_option, plain, print_json, store_option
+
+
+@click.command()
+@click.argument("file", required=False, type=click.Path(exists=True, dir_okay=False))
+@click.option("-o", "--out", type=click.Path(dir_okay=False, writable=True), help="Export the model to this ONNX file.")
+@store_option
+@json_option
+def train(file: str | None, out: str | None, store: str | None, as_json: bool) -> int:
+    """Train a model of durations on the store's history, or on FILE.
+
+    The model goes to the store, where running programs pick it up, unless it is worse than the one there. With both
+    FILE and --out, the store is not touched. Exits with 1 if there is too little data.
+    """
+    from agentguard import configure
+    from agentguard._history.files.read import read_rows
+    from agentguard._learning import live
+
+    configure(model=None)  # A file that programs are told to serve is no reason not to train its successor.
+    update = live.update_model(store, out=out) if file is None else live.train_on(read_rows(file), store, out=out)
+    if update.outcome == "missing_extra":
+        raise click.ClickException(update.message)
+    state = update.state
+    written = None if state.trained_at is None else out
+    if as_json:
+        print_json(
+            {
+                "outcome": update.outcome,
+                "message": update.message,
+                "rows": state.rows,
+                "trained_at": state.trained_at,
+                "tiers": state.tiers,
+                "out": written,
+            }
+        )
+    else:
+        click.echo(update.message)
+        if state.tiers:
+            tiers = Counter(state.tiers.values()).most_common()
+            click.echo(f"Tasks by the tier that serves them: {', '.join(f'{tier} {n:,}' for tier, n in tiers)}.")
+        if written is not None:
+            click.echo(f"Wrote {plain(written)}. Serve it with AGENTGUARD_MODEL or configure(model=...).")
+        elif file is not None and update.outcome == "trained":
+            click.echo("It is in the store, and serves tasks that have history there: see `agentguard history import`.")
+        elif not state.rows:
+            click.echo("Steps with learned limits record history, and `agentguard history import FILE` adds yours.")
+    return EXIT_INCOMPLETE if state.trained_at is None else 0

@@ -1,0 +1,1 @@
+"""Exact values as bytes, with no pickle."""

@@ -1,0 +1,1 @@
+"""The history of attempts: recording it, and asking questions of it."""

@@ -1,0 +1,175 @@
+"""Add a file's rows to a store's history: all that are new, or none."""
+
+import os
+import random
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from agentguard._base.errors import StoreError
+from agentguard._base.settings import settings
+from agentguard._history import arrays
+from agentguard._history.files.read import read_batches
+from agentguard._history.segments import format as segments
+from agentguard._history.segments import index as archive
+from agentguard._history.segments.compaction import Compactor
+from agentguard._history.segments.format import Part
+from agentguard._history.writer import history_for
+from agentguard._stores.protocol import Store
+
+_ABANDONED_AFTER = 120.0
+_WAIT_FOR_TURN = 600.0
+
+Hashes = NDArray[np.uint64]
+
+
+@dataclass(frozen=True, slots=True)
+class Imported:
+    added: int
+    known: int
+    """Rows of the file that history held already."""
+    surplus: int
+    """How far history is now above the ``history_rows`` setting. A process that records steps will drop that many."""
+
+
+def import_file(store: Store, path: str | os.PathLike[str]) -> Imported:
+    """Add the rows that history lacks. A row that the file has three times and history once is added twice."""
+    with tempfile.TemporaryFile() as spool:
+        # The whole file is checked before the store is touched. It is read once, so it may be a pipe.
+        lengths, hashes = [], []
+        next_id = archive.new_first_id()
+        for columns in read_batches(path):
+            segment = segments.build(columns, next_id)
+            next_id += segment.count
+            lengths.append(spool.write(segments.encode(segment)))
+            hashes.append(_hashes(Part(segment)))
+        spool.seek(0)
+        history_for(store).flush()
+        with _transaction(store) as transaction:
+            stored = np.sort(_joined([_hashes(part) for part in archive.scan(store)]))
+            offered = _joined(hashes)
+            held = np.searchsorted(stored, offered, side="right") - np.searchsorted(stored, offered)
+            new = arrays.ranks(offered) >= held
+            start = 0
+            for length in lengths:
+                segment = segments.decode(spool.read(length))
+                places = np.flatnonzero(new[start : start + segment.count]).tolist()
+                start += segment.count
+                if len(places) == segment.count:
+                    transaction.write(segment)
+                elif places:
+                    transaction.write(segments.merge([Part(segment, places)]))
+    with suppress(StoreError):  # the import is whole, and the next writer tidies too
+        Compactor(store).tidy(bound=None)  # the bound is the recording application's to set
+    added = int(new.sum())
+    return Imported(added, len(offered) - added, max(0, len(stored) + added - settings.history_rows))
+
+
+def _joined(hashes: list[Hashes]) -> Hashes:
+    return np.concatenate([np.empty(0, dtype=np.uint64), *hashes])
+
+
+def _hashes(part: Part) -> Hashes:
+    """Hash what makes two rows the same run, in the form that survives an export."""
+    size = arrays.numbers([part], "size")
+    numbers = (
+        np.rint(arrays.numbers([part], "started_at") * 1e6),
+        arrays.numbers([part], "duration"),
+        np.where((size >= 0) & np.isfinite(size), size, -1),
+    )
+    words = [(column + 0.0).view(np.uint64) for column in numbers]  # adding zero makes -0.0 and 0.0 alike
+    for field in ("task", "tenant", "outcome", "features"):
+        labels = arrays.labels([part], field)
+        named = np.array([hash(name or None) for name in labels.names], dtype=np.int64)
+        words.append(named.view(np.uint64).take(labels.codes))
+    mixed = np.zeros(part.rows, dtype=np.uint64)
+    for word in words:
+        mixed ^= word
+        for _ in range(2):
+            mixed ^= mixed >> np.uint64(32)
+            mixed *= np.uint64(0x9E3779B97F4A7C15)
+    return mixed
+
+
+class _Transaction:
+    """Segments that readers ignore while a marker exists. The marker also makes imports take turns."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._name = archive.new_origin()
+        self._marker = archive.UNFINISHED + self._name
+        self._written = 0
+
+    def begin(self) -> None:
+        deadline = time.monotonic() + _WAIT_FOR_TURN
+        while True:
+            self._sign()
+            others = [key for key in self._store.blob_keys(archive.UNFINISHED) if key != self._marker]
+            if not any(map(self._is_running, others)):
+                break
+            self._store.delete_blobs([self._marker])
+            if time.monotonic() > deadline:
+                raise StoreError(f"another import into {self._store.url} is still running")
+            time.sleep(random.uniform(0.02, 0.5))
+        for marker in others:
+            self._discard(marker)
+
+    def write(self, segment: segments.Segment) -> None:
+        self._check()
+        self._sign()
+        self._written += 1
+        archive.write(self._store, segment, origin=f"{self._name}.{self._written}")
+
+    def commit(self) -> None:
+        self._check()
+        self._store.delete_blobs([self._marker])
+
+    def abort(self) -> None:
+        self._sign()
+        self._discard(self._marker)
+
+    def _sign(self) -> None:
+        self._store.put_blob(self._marker, f"{time.time()} {os.getpid()} {socket.gethostname()}".encode())
+
+    def _check(self) -> None:
+        if self._store.get_blob(self._marker) is None:
+            raise StoreError("this import stalled for so long that another took its turn; nothing was added")
+
+    def _is_running(self, marker: str) -> bool:
+        signature = self._store.get_blob(marker)
+        if signature is None:
+            return True  # it has just committed or stepped back, so look again
+        try:
+            signed, pid, host = signature.decode().split(" ", 2)
+            fresh = time.time() - float(signed) < _ABANDONED_AFTER
+            return fresh and (host != socket.gethostname() or psutil.pid_exists(int(pid)))
+        except ValueError:
+            return False
+
+    def _discard(self, marker: str) -> None:
+        name = marker.removeprefix(archive.UNFINISHED)
+        keys = [key for key in self._store.blob_keys(archive.SEGMENTS) if f"-{name}." in key]
+        # A process found dead may have committed just before it ended.
+        if self._store.get_blob(marker) is not None:
+            self._store.delete_blobs(keys)
+            self._store.delete_blobs([marker])
+
+
+@contextmanager
+def _transaction(store: Store) -> Iterator[_Transaction]:
+    transaction = _Transaction(store)
+    try:
+        transaction.begin()
+        yield transaction
+        transaction.commit()
+    except BaseException:
+        with suppress(StoreError):  # the marker goes on hiding the rows, and the next import clears them
+            transaction.abort()
+        raise

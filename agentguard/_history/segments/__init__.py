@@ -1,0 +1,1 @@
+"""How history lies in a store."""

@@ -1,0 +1,1 @@
+"""Clients that stop at the deadline, and servers that continue it."""

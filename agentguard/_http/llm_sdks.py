@@ -1,0 +1,86 @@
+"""Keeps the OpenAI and Anthropic SDKs from retrying, or sleeping, past the deadline.
+
+Their sleeps happen outside the HTTP client, so the only way to stop one is a failure that they do not retry.
+"""
+
+import inspect
+import sys
+from functools import cache, partial
+from typing import Any
+
+from agentguard._base.errors import BudgetExceeded
+from agentguard._budgets.scope import Scope
+from agentguard._http.headers import retry_after
+
+_RETRIES_TAKEN = "x-stainless-retry-count"
+_SHOULD_RETRY = "x-should-retry"
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 8.0
+
+
+def _retry_would_be_late(request: Any, budget: Scope, asked_wait: float | None = None) -> bool:
+    taken = request.headers.get(_RETRIES_TAKEN)
+    if taken is None:
+        return False
+    doublings = int(taken) if taken in ("0", "1", "2", "3") else 4
+    return bool((asked_wait or min(_FIRST_BACKOFF * 2**doublings, _LONGEST_BACKOFF)) >= budget.until_expiry())
+
+
+def forbid_late_retry(request: Any, response: Any, budget: Scope) -> None:
+    """Mark an error response as final if the wait before the next attempt does not fit."""
+    if _RETRIES_TAKEN in request.headers and _retry_would_be_late(request, budget, retry_after(response.headers)):
+        response.headers[_SHOULD_RETRY] = "false"
+
+
+def _sdk(request: Any) -> Any:
+    """The SDK that is making this request. The stack tells, where frameworks replace the user agent."""
+    frame = inspect.currentframe() if _RETRIES_TAKEN in request.headers else None
+    while frame is not None:
+        package = frame.f_globals.get("__package__")
+        if package in ("anthropic", "openai"):
+            return sys.modules[package]
+        frame = frame.f_back
+    return None
+
+
+def final_expiry(request: Any, error: BudgetExceeded) -> BudgetExceeded:
+    """The expiry in a form that reaches the SDK's caller. Anthropic's wraps and retries all but its own errors."""
+    sdk = _sdk(request)
+    if sdk is None or sdk.__name__ != "anthropic":
+        return error
+    final = _anthropic_expiry(sdk)(*error.args)
+    vars(final).update(vars(error))
+    return final
+
+
+def final_failure(request: Any, error: Exception, budget: Scope, library: Any) -> Exception | None:
+    """What the SDK would raise for a transport error after its last attempt, if no further attempt fits."""
+    sdk = _sdk(request)
+    if sdk is None or not _retry_would_be_late(request, budget):
+        return None
+    kind = sdk.APITimeoutError if isinstance(error, library.TimeoutException) else sdk.APIConnectionError
+    final: Exception = kind(request=request)
+    if sdk.__name__ == "anthropic":
+        # It retries every connection error, unless that is also a status error whose response forbids it.
+        message, final = str(final), Exception.__new__(_anthropic_failure(sdk, kind))
+        response = library.Response(503, headers={_SHOULD_RETRY: "false"}, request=request)
+        template = sdk.APIStatusError(message, response=response, body=None)
+        final.args = template.args
+        vars(final).update(vars(template))
+    return final
+
+
+@cache
+def _anthropic_expiry(sdk: Any) -> type[BudgetExceeded]:
+    def as_plain(error: BudgetExceeded) -> tuple[Any, ...]:
+        return BudgetExceeded, error.args, vars(error)
+
+    members = {"__module__": BudgetExceeded.__module__, "__reduce__": as_plain}
+    return type(BudgetExceeded.__name__, (BudgetExceeded, sdk.AnthropicError), members)
+
+
+@cache
+def _anthropic_failure(sdk: Any, kind: Any) -> type[Exception]:
+    def as_plain(error: Any) -> tuple[Any, ...]:
+        return partial(kind, request=error.request), ()
+
+    return type(kind.__name__, (kind, sdk.APIStatusError), {"__module__": kind.__module__, "__reduce__": as_plain})

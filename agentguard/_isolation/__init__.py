@@ -1,0 +1,1 @@
+"""Threads, tasks and processes that can be left behind or ended."""

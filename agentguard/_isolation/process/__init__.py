@@ -1,0 +1,1 @@
+"""Child processes whose whole trees can be ended."""

@@ -1,0 +1,146 @@
+"""Pipes served by callbacks on the running loop, which cost no task and go on while their owner is being cancelled."""
+
+import asyncio
+import os
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+import anyio
+
+from agentguard._runtime.loop import Loop
+
+POLL_SECONDS = 0.002
+_CHUNK = 1 << 16
+
+
+class Watch:
+    """Calls back whenever ``fd`` is ready, until stopped. With no ``fd``, and on Windows, it polls."""
+
+    def __init__(self, clock: Loop, fd: int | None, callback: Callable[[], object], *, write: bool = False) -> None:
+        self._clock, self._callback = clock, callback
+        self._stopped = False
+        self._undo: Callable[[], object]
+        loop = clock.native
+        if fd is None or sys.platform == "win32":
+            self._poll_later()
+        elif not isinstance(loop, asyncio.AbstractEventLoop):
+            self._undo = lambda: anyio.notify_closing(fd)
+            clock.spawn(lambda: self._serve(fd, write))
+        elif write:
+            loop.add_writer(fd, callback)
+            self._undo = lambda: loop.remove_writer(fd)
+        else:
+            loop.add_reader(fd, callback)
+            self._undo = lambda: loop.remove_reader(fd)
+
+    async def _serve(self, fd: int, write: bool) -> None:
+        with suppress(anyio.ClosedResourceError):
+            while not self._stopped:
+                await (anyio.wait_writable if write else anyio.wait_readable)(fd)
+                if not self._stopped:
+                    self._callback()
+
+    def _poll_later(self) -> None:
+        self._undo = self._clock.call_at(self._clock.now() + POLL_SECONDS, self._poll).cancel
+
+    def _poll(self) -> None:
+        self._poll_later()
+        self._callback()
+
+    def stop(self) -> None:
+        if not self._stopped:
+            self._stopped = True
+            with suppress(RuntimeError):  # The loop has ended.
+                self._undo()
+
+
+class Reader:
+    """Hands what arrives to ``receive``, and ``b""`` at the end. The caller closes ``fd``, after ``stop``."""
+
+    def __init__(self, clock: Loop, fd: int, receive: Callable[[bytes], object]) -> None:
+        self._fd, self._receive = fd, receive
+        self.ended = False
+        self._watch = Watch(clock, fd, self._read)
+        self.stop = self._watch.stop
+
+    def _read(self) -> bool:
+        try:
+            data = os.read(self._fd, _CHUNK)
+        except BlockingIOError:
+            return False
+        if not data:
+            self.ended = True
+            self.stop()
+        self._receive(data)
+        return True
+
+    def drain(self) -> None:
+        """Take what the pipe holds now. Bounded, since a writer that could not be ended may go on for ever."""
+        for _ in range(16):
+            if self.ended or not self._read():
+                break
+
+
+class Writer:
+    """Writes without blocking, and calls ``emptied`` when all is written or the reader has gone."""
+
+    def __init__(self, clock: Loop, fd: int, emptied: Callable[[], object] = lambda: None) -> None:
+        self._clock, self._fd, self._emptied = clock, fd, emptied
+        self._watch: Watch | None = None
+        self.unsent: deque[memoryview] = deque()
+
+    def send(self, data: bytes | memoryview) -> None:
+        self.unsent.append(memoryview(data))
+        self._write()
+
+    def _write(self) -> None:
+        try:
+            while self.unsent:
+                if rest := self.unsent[0][os.write(self._fd, self.unsent[0]) :]:
+                    self.unsent[0] = rest
+                    raise BlockingIOError
+                self.unsent.popleft()
+        except BlockingIOError:
+            self._watch = self._watch or Watch(self._clock, self._fd, self._write, write=True)
+            return
+        except OSError:
+            self.unsent.clear()
+        self.stop()
+        self._emptied()
+
+    def stop(self) -> None:
+        if self._watch is not None:
+            self._watch.stop()
+            self._watch = None
+
+
+class Ends:
+    """The pipes of one child: our ends, which never block, and the child's, which we hold until it has started."""
+
+    def __init__(self) -> None:
+        self.ours: list[int] = []
+        self.theirs: list[int] = []
+
+    def open(self, *, we_write: bool) -> tuple[int, int]:
+        """Returns our end, then theirs."""
+        read, write = os.pipe()
+        ours, theirs = (write, read) if we_write else (read, write)
+        self.ours.append(ours)
+        self.theirs.append(theirs)
+        os.set_blocking(ours, False)
+        return ours, theirs
+
+    def close_theirs(self) -> None:
+        while self.theirs:
+            os.close(self.theirs.pop())
+
+    def close_one(self, fd: int) -> None:
+        self.ours.remove(fd)
+        os.close(fd)
+
+    def close(self) -> None:
+        self.close_theirs()
+        while self.ours:
+            os.close(self.ours.pop())

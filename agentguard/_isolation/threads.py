@@ -1,0 +1,141 @@
+"""Runs plain functions in threads that can be abandoned.
+
+The threads are our own daemons: an abandoned one holds no place in a shared pool, and does not delay exit.
+"""
+
+import contextvars
+import os
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from agentguard._base.errors import TooManyStrays
+from agentguard._base.settings import settings
+from agentguard._budgets.scope import Scope, current_scope
+from agentguard._runtime.loop import Loop, running_loop
+from agentguard._telemetry import metrics
+from agentguard._telemetry.events import Stray, emit
+
+IDLE_SECONDS = 0.5
+"""How long a thread waits for more work before it ends."""
+
+
+class Job:
+    """One call in one thread."""
+
+    result: Any = None
+    error: BaseException | None = None
+    finished = False
+    abandoned = False
+
+    def __init__(self, loop: Loop, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]):
+        self.loop = loop
+        self.done = loop.flag()
+        self.context = contextvars.copy_context()
+        self.call = function, args, kwargs
+        # Expired when the caller leaves for any reason, so that check() in the thread raises.
+        self.scope = Scope()
+        self.scope.internal = self.scope.reschedulable = True
+
+    def run(self) -> None:
+        function, args, kwargs = self.call
+        try:
+            with self.scope:
+                if not self.abandoned:
+                    self.result = function(*args, **kwargs)
+        except StopIteration as error:
+            self.error = RuntimeError("the function raised StopIteration")
+            self.error.__cause__ = error
+        except BaseException as error:
+            self.error = error
+
+
+class _Worker:
+    def __init__(self, job: Job) -> None:
+        self.job: Job | None = job
+        self.wake = threading.Lock()
+        self.wake.acquire()
+        threading.Thread(target=self.serve, name="agentguard-step", daemon=True).start()
+
+    def serve(self) -> None:
+        while (job := self.job) is not None:
+            job.context.run(job.run)
+            self.job = None
+            job.finished = True
+            _strays.discard(job)
+            _idle[self] = None
+            job.loop.call_soon(job.done.set)
+            del job
+            if not self.wake.acquire(timeout=IDLE_SECONDS) and _idle.pop(self, False) is False:
+                self.wake.acquire()  # Taken off the idle list just now, so a job is on its way.
+
+
+_idle: dict[_Worker, None] = {}
+_strays: set[Job] = metrics.strays
+
+
+def stray_threads() -> int:
+    """How many threads are still running a plain step whose caller has gone."""
+    return len(_strays)
+
+
+def start(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Job:
+    job = Job(running_loop(), function, args, kwargs)
+    try:
+        # The newest first, so that the surplus of a burst goes unused and ends.
+        worker, _ = _idle.popitem()
+    except KeyError:
+        _Worker(job)
+    else:
+        worker.job = job
+        worker.wake.release()
+    return job
+
+
+async def finish(job: Job) -> Any:
+    """Wait for a job's result. If cancelled, leave at once: the thread becomes a stray."""
+    try:
+        with job.loop.real_work():
+            await job.done.wait()
+    except BaseException:
+        _abandon(job)
+        raise
+    if job.error is not None:
+        try:
+            raise job.error
+        finally:
+            job.error = None
+    return job.result
+
+
+async def run_in_thread(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a plain function in a thread that sees the current budget and does not hold its caller past it."""
+    return await finish(start(function, args, kwargs))
+
+
+def check_room() -> None:
+    if len(_strays) >= settings.max_stray_threads:
+        raise TooManyStrays(
+            f"{len(_strays)} threads of timed-out steps are still running, which is the cap (max_stray_threads). "
+            'Give the steps that hang isolate="process", which really ends them'
+        )
+
+
+def _abandon(job: Job) -> None:
+    job.abandoned = True
+    job.scope.expire()
+    _strays.add(job)
+    if job.finished:
+        _strays.discard(job)
+        return
+    scope = current_scope()
+    emit(Stray(scope.path if scope else "", "thread", len(_strays)))
+
+
+def _forget() -> None:
+    _idle.clear()
+    _strays.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,1 @@
+"""The trained model: training it, writing it as ONNX, and serving it."""

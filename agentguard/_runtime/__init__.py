@@ -1,0 +1,1 @@
+"""The event loop, background threads, and the life of the process."""

@@ -1,0 +1,193 @@
+"""The running event loop's time, timers and tasks, found once per loop instead of once per call."""
+
+import asyncio
+import contextvars
+import functools
+import sys
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, Protocol
+
+import anyio
+
+
+class Timer(Protocol):
+    def cancel(self) -> object: ...
+
+
+class Flag(Protocol):
+    def set(self) -> None: ...
+    def is_set(self) -> bool: ...
+    def wait(self) -> Awaitable[object]: ...
+
+
+class Loop:
+    """``now`` and ``call_soon`` work from any thread; the rest only on the loop."""
+
+    now: Callable[[], float]
+    flag: Callable[[], Flag]
+    call_at: Callable[[float, Callable[[], object]], Timer]
+    current_task: Callable[[], Any]
+    virtual = False
+
+    def __init__(self, native: Any) -> None:
+        self.native = native
+        self.thread = threading.get_ident()
+        # The back end's own class: anyio.CancelScope() would detect the back end on every call.
+        self.scope: type[anyio.CancelScope] = type(anyio.CancelScope())
+        self.cancelled = anyio.get_cancelled_exc_class()
+        self.live: dict[Any, Any] = {}
+        """Open budgets and their tasks, oldest first."""
+        self.cleaning_up: set[Any] = set()
+        """Tasks that are late because they wait for clean-up callbacks."""
+        self.watched = False
+
+    def call_soon(self, callback: Callable[..., object], *args: object) -> bool:
+        """Returns false if the loop has ended."""
+        raise NotImplementedError
+
+    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Run ``function``, which must not raise, with our context variables but outside our cancel scopes."""
+        raise NotImplementedError
+
+    def is_running(self, task: Any) -> bool:
+        raise NotImplementedError
+
+    def real_work(self, *, takes_no_time: bool = False) -> AbstractContextManager[object]:
+        """Wrap a wait for a thread, process or socket, so that a virtual clock does not jump past it.
+
+        With ``takes_no_time``, for our own bookkeeping, the virtual clock does not move at all meanwhile.
+        """
+        return _NOTHING
+
+
+_NOTHING = nullcontext()
+
+
+class _AsyncioFlag:
+    """An ``asyncio.Event`` at a third of the cost. Every saved step and every thread's result waits on one."""
+
+    __slots__ = ("_loop", "_waiters")
+
+    def __init__(self, native: asyncio.AbstractEventLoop) -> None:
+        self._loop = native
+        self._waiters: list[asyncio.Future[None]] | None = []
+
+    def set(self) -> None:
+        waiters, self._waiters = self._waiters, None
+        for waiter in waiters or ():
+            if not waiter.done():
+                waiter.set_result(None)
+
+    def is_set(self) -> bool:
+        return self._waiters is None
+
+    def wait(self) -> Awaitable[None]:
+        waiter = self._loop.create_future()
+        if self._waiters is None:
+            waiter.set_result(None)
+        elif self._waiters and self._waiters[-1].done():
+            self._waiters[-1] = waiter  # A wait that is cancelled over and over must not pile up.
+        else:
+            self._waiters.append(waiter)
+        return waiter
+
+
+class _AsyncioLoop(Loop):
+    def __init__(self, native: asyncio.AbstractEventLoop) -> None:
+        super().__init__(native)
+        self.now = time.monotonic if type(native).time is asyncio.BaseEventLoop.time else native.time
+        self.flag = functools.partial(_AsyncioFlag, native)
+        self.call_at = native.call_at
+        self.current_task = asyncio.current_task
+        self.virtual = hasattr(native, "real_work")
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def call_soon(self, callback: Callable[..., object], *args: object) -> bool:
+        with suppress(RuntimeError):
+            self.native.call_soon_threadsafe(callback, *args)
+            return True
+        return False
+
+    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        task = self.native.create_task(function())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def is_running(self, task: Any) -> bool:
+        return bool(getattr(task.get_coro(), "cr_running", False))
+
+    def real_work(self, *, takes_no_time: bool = False) -> AbstractContextManager[object]:
+        return self.native.real_work(takes_no_time) if self.virtual else _NOTHING
+
+
+class _TrioLoop(Loop):
+    def __init__(self, token: object) -> None:
+        super().__init__(token)
+        self._trio = trio = sys.modules["trio"]
+        clock = trio.lowlevel.current_clock()
+        self.now = clock.current_time
+        self.virtual = hasattr(clock, "autojump_threshold")  # trio.testing.MockClock
+        self.flag = trio.Event
+        self.call_at = self._call_at
+        self.current_task = trio.lowlevel.current_task
+
+    def _call_at(self, when: float, callback: Callable[[], object]) -> Timer:
+        timer: anyio.CancelScope = self._trio.CancelScope()
+
+        async def wait() -> None:
+            with timer:
+                await self._trio.sleep_until(when)
+                if not timer.cancel_called:
+                    callback()
+
+        self.spawn(wait)
+        return timer
+
+    def call_soon(self, callback: Callable[..., object], *args: object) -> bool:
+        with suppress(self._trio.RunFinishedError):
+            self.native.run_sync_soon(callback, *args)
+            return True
+        return False
+
+    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._trio.lowlevel.spawn_system_task(function, context=contextvars.copy_context())
+
+    def is_running(self, task: Any) -> bool:
+        return bool(getattr(task.coro, "cr_running", False))
+
+
+class _PerThread(threading.local):
+    loop: Loop | None = None
+
+
+_thread = _PerThread()
+_running_loop = asyncio.get_running_loop
+
+
+def find_loop() -> Loop | None:
+    """This thread's event loop, if one is running."""
+    kind: Callable[[Any], Loop]
+    try:
+        native: Any = _running_loop()
+        kind = _AsyncioLoop
+    except RuntimeError:
+        trio = sys.modules.get("trio")
+        if trio is None or not trio.lowlevel.in_trio_task():
+            return None
+        native, kind = trio.lowlevel.current_trio_token(), _TrioLoop
+    loop = _thread.loop
+    if loop is None or loop.native is not native:
+        if kind is _AsyncioLoop and asyncio.current_task() is None:
+            return None  # A bare callback, in which anyio cannot tell its back end.
+        loop = _thread.loop = kind(native)
+    return loop
+
+
+def running_loop() -> Loop:
+    loop = find_loop()
+    if loop is None:
+        raise RuntimeError("this must be awaited on asyncio, uvloop or trio")
+    return loop

@@ -1,0 +1,186 @@
+"""What is predicted of a plan's nodes, and where each of them stands."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from heapq import heapreplace
+from statistics import median
+from typing import Literal
+from weakref import WeakKeyDictionary
+
+from agentguard._budgets.scope import Scope, work_inside
+from agentguard._learning import live
+from agentguard._learning.service import Ledger, ledger_for, virtual_clock
+from agentguard._predictor.simulation import Duration, Promise, Ties, promise_graph
+from agentguard._scheduling.plan_nodes import NodeCall
+from agentguard._steps.admission import describe
+from agentguard._steps.decorator import spec_of
+from agentguard._steps.options import Spec
+from agentguard._steps.scan_forecast import ROOMY, Gauged, work_of
+from agentguard._stores.protocol import Store
+
+State = Literal["pending", "done", "failed", "skipped", "dropped"]
+
+_MOST_NAMES = 1000
+_ties: WeakKeyDictionary[Ledger, dict[str | None, Ties]] = WeakKeyDictionary()
+
+
+class Job:
+    """One node in one run of a plan."""
+
+    duration: Duration | None = None
+    source: str | None = None
+    seconds = 0.0
+    """What it is planned with: its predicted mean, or a guess."""
+    rank = 0.0
+    """The longest path from its start to the end of the plan."""
+    tail = 0.0
+    """The longest path after it, counting required nodes only."""
+    holds_up = False
+    """Whether a required node has to wait for it."""
+    place = 0
+    """Of the jobs that are ready, the lowest starts first."""
+
+    state: State = "pending"
+    started: float | None = None
+    took: float | None = None
+    error: Exception | None = None
+    scope: Scope | None = None
+
+    def __init__(self, call: NodeCall) -> None:
+        self.call, self.node = call, call.node
+        self.waits = len(call.node.after)
+        self.dependents: list[Job] = []
+        pool = call.node.options.get("pool")
+        self.pool = pool if pool is not None and isinstance(pool, Gauged) else None
+
+    @property
+    def working_since(self) -> float | None:
+        return self.started if self.pool is None else self.call.began
+
+    @property
+    def waited(self) -> float:
+        since = self.working_since
+        return 0.0 if since is None or self.started is None else since - self.started
+
+
+class Outlook:
+    def __init__(self, calls: Sequence[NodeCall], slots: int, outer: Scope | None, left: float, ties: Ties) -> None:
+        """``calls`` has each node after those that it depends on."""
+        self.slots, self._ties = slots, ties
+        self.jobs = jobs = [Job(call) for call in calls]
+        named = {job.node.name: job for job in jobs}
+        uses = Counter(id(job.node.function) for job in jobs)
+        for job in jobs:
+            for name in job.node.after:
+                named[name].dependents.append(job)
+            if not job.call.finished_before:
+                _predict(job, outer, uses[id(job.node.function)] == 1)
+
+        # A node of which nothing is known counts as an ordinary one, and never as the reason that time is short.
+        known = [job.duration.mean for job in jobs if job.duration is not None]
+        guess = min(median(known) if known else 1.0, left / (4 * len(jobs) or 1))
+        for job in reversed(jobs):
+            if not job.call.finished_before:
+                job.seconds = guess if job.duration is None else job.duration.mean
+            for dependent in job.dependents:
+                required = not dependent.node.optional
+                job.rank = max(job.rank, dependent.rank)
+                job.tail = max(job.tail, dependent.tail + required * dependent.seconds)
+                job.holds_up |= required or dependent.holds_up
+            job.rank += job.seconds
+        self.by_place = sorted(jobs, key=_urgency)
+        for place, job in enumerate(self.by_place):
+            job.place = place
+
+    def critical_path(self) -> list[str]:
+        path, choices = [], [job for job in self.jobs if not job.node.after]
+        while choices:
+            job = max(choices, key=lambda job: job.rank)
+            path.append(job.node.name)
+            choices = job.dependents
+        return path
+
+    def is_roomy(self, left: float) -> bool:
+        """Whether the deadline is so far off that the chance of making it is not worth working out."""
+        longest = max((job.rank for job in self.jobs), default=0.0)
+        return left > ROOMY * (longest + sum(job.seconds / self._slots_for(job) for job in self.jobs))
+
+    def _slots_for(self, job: Job) -> int:
+        if job.pool is None:
+            return self.slots
+        return min(self.slots, job.pool.slots_for(job.node.options.get("priority") or 0))
+
+    def _handovers(self) -> Iterator[tuple[Job, Job]]:
+        """Pairs of which the second gets its slot in a pool from the first, if all goes as predicted."""
+        jobs = [job for job in self.jobs if job.state == "pending" and self._slots_for(job) < self.slots]
+        # The sort is stable, so no job comes ahead of one that it depends on.
+        jobs.sort(key=lambda job: (job.working_since is None, -job.rank))
+        pools: dict[tuple[int, int], list[tuple[float, int]]] = {}
+        for place, job in enumerate(jobs):
+            slots = self._slots_for(job)
+            holders = pools.setdefault((id(job.pool), slots), [(0.0, -1)] * slots)
+            free_at, before = holders[0]
+            heapreplace(holders, (free_at + job.seconds, place))
+            if before >= 0:
+                yield jobs[before], job
+
+    def promise(self, now: float, left: float) -> Promise | None:
+        """For the nodes that have not ended. None if nothing is known of one of them."""
+        jobs = [job for job in self.by_place if job.state == "pending"]
+        jobs.sort(key=lambda job: job.started is None)
+        parts = []
+        for job in jobs:
+            duration = Duration.about("", 0.0) if job.call.finished_before else job.duration
+            if duration is None:
+                return None
+            since = job.working_since
+            parts.append(duration if since is None else duration.after(now - since))
+        index = {job: place for place, job in enumerate(jobs)}
+        dependents = [[index[each] for each in job.dependents if each in index] for job in jobs]
+        for before, job in self._handovers():
+            dependents[index[before]].append(index[job])
+        optional = [place for place, job in enumerate(jobs) if job.node.optional]
+        seen = [duration.score(seconds) for duration, seconds in self._finished()]
+        return promise_graph(parts, dependents, self.slots, left, optional, seen, self._ties)
+
+    def _finished(self) -> list[tuple[Duration, float]]:
+        done = (job for job in self.jobs if job.state == "done")
+        return [(job.duration, job.took - job.waited) for job in done if job.duration and job.took is not None]
+
+    def learn(self) -> None:
+        """After the run. Declared times say nothing of how predictions err."""
+        self._ties.learn([(duration, seconds) for duration, seconds in self._finished() if duration.runs])
+
+
+def ties_for(store: Store | None, plan_name: str | None) -> Ties:
+    """What this process has seen of the plans of one name, or of those without."""
+    known = _ties.setdefault(ledger_for(store, virtual_clock()), {})
+    if len(known) >= _MOST_NAMES and plan_name not in known:
+        known.clear()
+    return known.setdefault(plan_name, Ties())
+
+
+def _urgency(job: Job) -> tuple[bool, int, float]:
+    return not job.call.finished_before, -(job.node.options.get("priority") or 0), -job.rank
+
+
+def _predict(job: Job, outer: Scope | None, has_function_to_itself: bool) -> None:
+    node, task = job.node, job.call.task
+    own = work_inside(outer, task)
+    if node.options:
+        own = describe(Spec(job.call.run, {**node.options, "name": task}), (), {}, outer)
+    sources = [own]
+    if (step := spec_of(node.function)) is not None:
+        # A step's history is of all its calls. That beats expected= only if it can tell this call from the others.
+        of_step = work_of(node.function, (), {}, outer)
+        if step.size or step.tenant or step.features:
+            sources.insert(0, of_step)
+        elif node.expected is None or (has_function_to_itself and hasattr(node.function, "with_options")):
+            sources.append(of_step)
+    for work in sources:
+        estimate = live.forecast(work)
+        if estimate is not None and (work is own or estimate.source != "default" or node.expected is None):
+            job.duration, job.source = Duration.of(work.task, estimate), "history"
+            return
+    if node.expected is not None:
+        job.duration, job.source = Duration.about(task, node.expected), "expected"

@@ -1,0 +1,79 @@
+"""Promises for a call, for a scan, and for whatever is running."""
+
+from collections.abc import Awaitable, Callable, Collection, Sized
+from math import log
+from typing import Any, ParamSpec, TypeVar
+
+from agentguard._base import checks
+from agentguard._base.checks import Seconds
+from agentguard._budgets.api import remaining
+from agentguard._budgets.scope import Scope, current_scope
+from agentguard._learning import live
+from agentguard._predictor.simulation import Duration, Promise, promise_alone
+from agentguard._steps.attempt import Attempt
+from agentguard._steps.decorator import spec_of
+from agentguard._steps.options import Spec
+from agentguard._steps.scan_forecast import ScanOutlook, backlog_of, time_for, work_of
+
+P = ParamSpec("P")
+Item = TypeVar("Item")
+_Z95 = 1.645
+
+
+def _spec(step: object) -> Spec:
+    spec = spec_of(step)
+    if spec is None:
+        raise TypeError(f"a promise needs a step, or a partial of one, not {getattr(step, '__name__', step)!r}")
+    return spec
+
+
+async def promise(step: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Promise | None:
+    """When this call would end if it were made here and now. None while the step has no history."""
+    spec, work = _spec(step), work_of(step, args, kwargs, current_scope())
+    await live.prepare(work)
+    estimate = live.forecast(work)
+    if estimate is None:
+        return None
+    left, wait = time_for(spec.reserve) if spec.has_margin else remaining(), backlog_of(spec.pool, spec.priority)
+    return promise_alone(Duration.of(work.task, estimate), min(left, wait + spec.timeout), wait)
+
+
+async def promise_scan(
+    step: Callable[[Item], Awaitable[Any]],
+    items: Collection[Item],
+    *,
+    concurrency: int = 8,
+    reserve: Seconds | None = None,
+) -> Promise | None:
+    """When ``scan`` would end with these arguments. None while the step has no history."""
+    _spec(step)
+    if not isinstance(items, Sized):
+        raise TypeError(f"items must have a length, which {type(items).__name__} does not")
+    margin = None if reserve is None else checks.seconds("reserve", reserve)
+    outlook = ScanOutlook(step, items, len(items), checks.count("concurrency", concurrency), margin)
+    await outlook.prepare()
+    return outlook.promise()
+
+
+def current_promise(budget: Scope | None = None) -> Promise | None:
+    """When the innermost step or named budget will end, or ``budget``, by its history and its reported progress.
+
+    None if it has neither.
+    """
+    if budget is None and (inner := current_scope()) is not None:
+        budget = next((each for each in inner.lineage() if each.name is not None), inner)
+    if budget is None:
+        return None
+    if not isinstance(budget, Scope):
+        raise TypeError(f"budget must be what `with budget(...)` gives, not {type(budget).__name__}")
+    if (eta := budget.eta) is not None:
+        typical = eta.expected or eta.high / 4
+        spread = log(eta.high / typical) / _Z95 if eta.high > typical else 0.0
+        chance = promise_alone(Duration.about("", typical, spread), budget.remaining).chance
+        return Promise(eta.expected, eta.low, eta.high, chance, budget.remaining)
+    attempt = budget.call
+    if not isinstance(attempt, Attempt) or attempt.scope is not budget or attempt.work is None:
+        return None
+    if (estimate := live.forecast(attempt.work)) is None:
+        return None
+    return promise_alone(Duration.of(attempt.work.task, estimate).after(budget.elapsed), budget.remaining)

@@ -1,0 +1,1 @@
+"""One call's path: replay, attempt, retry, hedge, fall back, save."""

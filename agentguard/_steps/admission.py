@@ -1,0 +1,109 @@
+"""What comes before an attempt's body when history is on: a slot, a prediction, and the journal's leave."""
+
+import logging
+from math import inf, isfinite
+from typing import Any
+
+from agentguard._base.errors import BudgetExceeded
+from agentguard._budgets.protocols import Work
+from agentguard._budgets.scope import Scope, work_inside
+from agentguard._learning import live
+from agentguard._steps.attempt import Attempt
+from agentguard._steps.options import Spec
+from agentguard._telemetry import spans
+from agentguard._telemetry.events import SlaRisk, emit
+
+UNLIKELY = 0.5
+HOPELESS = 0.05
+NOTICEABLE_WAIT = 0.001
+
+record = live.record
+
+
+def describe(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Scope | None) -> Work:
+    """A call as history and predictions see it."""
+    work = work_inside(outer, spec.name)
+    work.priority = spec.priority
+    if spec.size or spec.tenant or spec.features:
+        try:
+            if spec.tenant and (tenant := spec.tenant(*args, **kwargs)) is not None:
+                work.tenant = str(tenant)
+            if spec.features:
+                work.features = dict(spec.features(*args, **kwargs))
+            if spec.size and (size := spec.size(*args, **kwargs)) is not None and isfinite(size) and size >= 0:
+                work.size = float(size)
+        except Exception as error:
+            # A hint for prediction must not fail the work, whose own error will be the clearer one.
+            if not spec.warned_of_hints:
+                spec.warned_of_hints = True
+                message = "size=, tenant= or features= of step %r raised %s, and counts as unknown"
+                logging.getLogger("agentguard").warning(message, spec.name, type(error).__name__)
+    return work
+
+
+async def admit_and_run(attempt: Attempt, work: Work) -> Any:
+    spec, entry = attempt.spec, attempt.entry
+    work.attempt, work.hedged = attempt.number, attempt.hedged
+    attempt.performed = False
+    if spec.is_predicted:
+        await live.prepare(work)
+    ticket = None if spec.pool is None else await _wait_for_slot(attempt, work)
+    try:
+        scope = attempt.new_scope()
+        if spec.adaptive is not None:
+            scope.adopt(spec.adaptive.allow(work))
+        if spec.is_predicted and attempt.number == 1 and not attempt.hedged:
+            _weigh_chances(attempt, work, scope)
+        if entry is not None:
+            if entry.journal.log.may_have_lapsed():
+                await entry.journal.commit(None)
+            entry.journal.check_open()
+            if not spec.idempotent and attempt.time_left > 0:
+                assert attempt.parent is not None
+                attempt.parent.note_effect(entry.journal)  # Again: while it waited, a retry may have taken over.
+                await entry.intend()
+        attempt.performed = True
+        try:
+            return await attempt.run_body(scope)
+        except BaseException:
+            if entry is not None and entry.unsettled and (scope.refused or not attempt.performed):
+                entry.not_performed()
+            raise
+    finally:
+        if spec.pool is not None:
+            spec.pool.release(ticket)
+
+
+async def _wait_for_slot(attempt: Attempt, work: Work) -> object:
+    pool = attempt.spec.pool
+    assert pool is not None
+    waiting = Scope(inf, f"{attempt.spec.name} (waiting)")
+    waiting.reserve = attempt.margin
+    tickets = []
+    try:
+        with waiting:
+            tickets.append(await pool.acquire(work))
+    except BaseException:
+        for ticket in tickets:  # Granted in the moment that time ran out.
+            pool.release(ticket)
+        raise
+    work.pool, work.waited = pool.name, waiting.elapsed
+    if attempt.span is not None and work.waited > NOTICEABLE_WAIT:
+        spans.add_past(f"wait for {pool.name}", work.waited, "ok", {})
+    return tickets[0]
+
+
+def _weigh_chances(attempt: Attempt, work: Work, scope: Scope) -> None:
+    left = attempt.time_left
+    if not 0 < left < inf or (scope.attempt_limit is not None and left > scope.attempt_limit.p95):
+        return
+    if attempt.outer is not None and attempt.outer.lane is not None and not attempt.spec.refuse_hopeless:
+        return  # The last items of a scan that is cut short are always at risk. The scan warns once, for all.
+    estimate = live.forecast(work)
+    if estimate is None or (chance := estimate.cdf(left)) >= UNLIKELY:
+        return
+    risk = SlaRisk(attempt.path, estimate.p50, left, chance)
+    emit(risk)
+    if attempt.spec.refuse_hopeless and chance < HOPELESS:
+        attempt.repeatable = False
+        raise BudgetExceeded(f"{risk}, so it was not started.", path=attempt.path, limit=left)

@@ -1,0 +1,220 @@
+"""A step's options, checked once, in the form that each call reads."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from math import inf
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+from agentguard._base import checks
+from agentguard._base.checks import Seconds
+from agentguard._budgets.protocols import AdaptiveLimit, Slots
+from agentguard._steps.breaker import Breaker
+from agentguard._steps.errors import is_transient
+from agentguard._steps.quota import RetryQuota
+
+if TYPE_CHECKING:
+    from agentguard._steps.identity import Identifier
+
+DEFAULT_ATTEMPTS = 4
+MAX_MARGIN = 2.0
+
+Invoke = Callable[..., Awaitable[Any]]
+
+
+class StepOptions(TypedDict, total=False):
+    """The options of ``@step`` and ``with_options``. docs/steps.md describes each."""
+
+    name: str | None
+    timeout: Seconds | AdaptiveLimit | None
+    idle: Seconds | None
+    first_item: Seconds | None
+    stall: Seconds | None
+    idempotent: bool | None
+    attempts: int | None
+    backoff: Seconds | None
+    retry_on: type[BaseException] | Sequence[type[BaseException]] | Callable[[Exception], bool] | None
+    fallback: Callable[..., Any] | Sequence[Callable[..., Any]] | None
+    hedge: Seconds | Literal["p95"] | None
+    breaker: Breaker | bool | None
+    reserve: Seconds | None
+    isolate: Literal["process", "task"] | None
+    key: Callable[..., object] | None
+    size: Callable[..., float | None] | None
+    tenant: Callable[..., object] | None
+    features: Callable[..., Mapping[str, float | str | bool | None]] | None
+    priority: int
+    pool: Slots | None
+    refuse_hopeless: bool
+    span: bool
+
+
+def margin_before(left: float, reserve: float | None) -> float:
+    """How far ahead of a deadline to stop, so that whatever comes next gets to run."""
+    if reserve is not None:
+        return reserve
+    return MAX_MARGIN if left > 10 * MAX_MARGIN else max(0.0, left / 10)
+
+
+def unwrap_partial(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
+def receiver_name(function: Any) -> str | None:
+    """``self`` or ``cls``, if the function was defined in a class and takes that first."""
+    if not inspect.isfunction(function) or function.__qualname__.rpartition(".")[0][-1:] in ("", ">"):
+        return None
+    first = next(iter(inspect.signature(function).parameters), None)
+    return first if first in ("self", "cls") else None
+
+
+def is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(unwrap_partial(function)).__call__)
+
+
+class Spec:
+    def __init__(self, function: Callable[..., Any], options: StepOptions, base: "Spec | None" = None) -> None:
+        if unknown := options.keys() - StepOptions.__optional_keys__:
+            known = ", ".join(StepOptions.__annotations__)
+            raise TypeError(f"a step has no option {min(unknown)!r}; its options are {known}")
+        self.function = function
+        self.options = options
+        self.is_stream = inspect.isasyncgenfunction(function)
+        if inspect.isgeneratorfunction(function):
+            raise TypeError("a plain generator cannot be a step: make it an async generator, or return a list")
+
+        inner = unwrap_partial(function)
+        self.name: str = self._given("name", checks.text) or getattr(inner, "__name__", type(inner).__name__)
+        timeout = options.get("timeout")
+        self.adaptive = timeout if isinstance(timeout, AdaptiveLimit) else None
+        self.timeout = inf if timeout is None or self.adaptive else checks.seconds("timeout", timeout)
+        self.idle: float | None = self._given("idle", checks.positive_seconds)
+        self.first_item: float | None = self._given("first_item", checks.positive_seconds)
+        self.stall: float | None = self._given("stall", checks.positive_seconds)
+        self.reserve: float | None = self._given("reserve", checks.seconds)
+        self.idempotent = bool(self._given("idempotent", checks.flag))
+        self.attempts: int = self._given("attempts", checks.count) or (DEFAULT_ATTEMPTS if self.idempotent else 1)
+        backoff = self._given("backoff", checks.seconds)
+        self.backoff: float = 1.0 if backoff is None else backoff
+        self.retries_on: Callable[[Exception], bool] = self._given("retry_on", _predicate) or is_transient
+        self.fallbacks: tuple[Callable[..., Any], ...] = self._given("fallback", _functions) or ()
+        self.hedge: float | Literal["p95"] | None = self._given("hedge", _delay)
+        self.key, self.size, self.tenant, self.features = (
+            self._given(option, _function) for option in ("key", "size", "tenant", "features")
+        )
+        self.priority: int = self._given("priority", _whole_number) or 0
+        self.pool: Slots | None = self._given("pool", _pool)
+        self.refuse_hopeless = bool(self._given("refuse_hopeless", checks.flag))
+        self.traced = self._given("span", checks.flag) is not False
+        self._refuse_contradictions()
+
+        # Variants of a step share its failures.
+        self.quota: RetryQuota = base.quota if base else RetryQuota()
+        self.breaker: Breaker | None = self._given("breaker", _breaker)
+        if base is not None and options.get("breaker") is base.options.get("breaker"):
+            self.breaker = base.breaker
+        self.identifier: Identifier | None = None
+        self.warned_of_hints = False
+        self.invoke = self._invoker()
+        self.has_margin = bool(self.fallbacks) or self.reserve is not None
+        self.is_predicted = bool(self.adaptive or self.pool or self.hedge == "p95" or self.refuse_hopeless)
+        self.is_watched = bool(self.idle or self.stall or self.first_item)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker makes a step that it cannot import again from its options. A pool's slots stay here."""
+        return Spec, (self.function, {**self.options, "pool": None})
+
+    def __copy__(self) -> "Spec":
+        twin = Spec.__new__(Spec)
+        vars(twin).update(vars(self))
+        return twin
+
+    def _given(self, option: str, check: Callable[[str, Any], Any]) -> Any:
+        value = self.options.get(option)
+        return None if value is None else check(option, value)
+
+    def _refuse_contradictions(self) -> None:
+        options = self.options
+        if not self.idempotent:
+            asked = [option for option in ("backoff", "retry_on", "hedge") if options.get(option) is not None]
+            if asked or self.attempts > 1:
+                option = "attempts" if self.attempts > 1 else asked[0]
+                raise ValueError(f"{option} needs idempotent=True: only a step that is safe to repeat is repeated")
+        isolate = options.get("isolate")
+        if isolate not in (None, "process", "task"):
+            raise ValueError(f'isolate must be "process" or "task", not {isolate!r}')
+        if self.stall is not None and isolate != "process":
+            raise ValueError('stall needs isolate="process": only a process can be seen to be doing nothing')
+        if self.first_item is not None and not self.is_stream:
+            raise ValueError("first_item is for async generators")
+        if self.is_stream and (self.hedge is not None or isolate == "process"):
+            raise ValueError(f"{'isolate' if self.hedge is None else 'hedge'} cannot be used on an async generator")
+
+    def _invoker(self) -> Invoke:
+        function, isolate, stall = self.function, self.options.get("isolate"), self.stall
+        if isolate == "process":
+            from agentguard._isolation.worker.parent import run_in_process
+
+            return lambda *args, **kwargs: run_in_process(function, args, kwargs, stall=stall)
+        if not is_async(function):
+            from agentguard._steps.plain import run_plain_step
+
+            return functools.partial(run_plain_step, function)
+        if isolate == "task":
+            from agentguard._isolation.tasks import run_in_task
+
+            return lambda *args, **kwargs: run_in_task(function, args, kwargs)
+        return function
+
+
+def _function(option: str, value: Any) -> Any:
+    checks.function(option, value)
+    if is_async(value):
+        raise TypeError(f"{option} must be a plain function of the step's arguments")
+    return value
+
+
+def _functions(option: str, value: Any) -> tuple[Callable[..., Any], ...]:
+    functions = tuple(value) if isinstance(value, list | tuple) else (value,)
+    for function in functions:
+        checks.function(option, function)
+    return functions
+
+
+def _predicate(option: str, value: Any) -> Callable[[Exception], bool]:
+    if callable(value) and not isinstance(value, type):
+        return _function(option, value)  # type: ignore[no-any-return]
+    kinds = tuple(value) if isinstance(value, list | tuple | set) else (value,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise TypeError(f"{option} must be exception types or a function of the error, not {value!r}")
+    return lambda error: isinstance(error, kinds)
+
+
+def _delay(option: str, value: Any) -> float | Literal["p95"]:
+    if value == "p95" or value is True:
+        return "p95"
+    if isinstance(value, str):
+        raise ValueError(f'{option} must be seconds or "p95", not {value!r}')
+    return checks.seconds(option, value)
+
+
+def _whole_number(option: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{option} must be a whole number, not {value!r}")
+    return value
+
+
+def _pool(option: str, value: Any) -> Slots:
+    if not isinstance(value, Slots):
+        raise TypeError(f"{option} must be an agentguard.scheduling.Pool, not {type(value).__name__}")
+    return value
+
+
+def _breaker(option: str, value: Any) -> Breaker | None:
+    if isinstance(value, bool):
+        return Breaker() if value else None
+    if not isinstance(value, Breaker):
+        raise TypeError(f"{option} must be True or an agentguard.Breaker, not {type(value).__name__}")
+    return value

@@ -1,0 +1,170 @@
+"""Steps that are async generators.
+
+The generator runs in a task of its own, as the body of an ordinary call, and hands its items over one at a time.
+So its budget, its span and any scope that it holds across a ``yield`` never touch the consumer.
+"""
+
+import copy
+import functools
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator
+from contextlib import aclosing
+from math import inf
+from typing import Any
+
+import anyio
+
+from agentguard._budgets.api import beat
+from agentguard._budgets.scope import Scope, current_scope
+from agentguard._budgets.timings import show
+from agentguard._isolation.tasks import run_in_task
+from agentguard._runtime.loop import running_loop
+from agentguard._steps.attempt import Attempt
+from agentguard._steps.call import call_step
+from agentguard._steps.options import Spec
+from agentguard._steps.plain import call_hook
+
+CLOSE_GRACE = 1.0
+"""How long a consumer that leaves waits for the generator to clean up."""
+
+
+class _ConsumerLeft(BaseException):
+    pass
+
+
+def stream_function(spec: Spec, bound: tuple[object, ...]) -> Callable[..., AsyncGenerator[Any, None]]:
+    async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
+        channel = _Channel(spec)
+        channel.loop.spawn(functools.partial(channel.produce, bound + args, kwargs))
+        try:
+            while True:
+                if channel.items:
+                    yield channel.items.popleft()
+                elif channel.done.is_set():
+                    break
+                else:
+                    await channel.ask()
+        finally:
+            await channel.close()
+        if channel.error is not None:
+            raise channel.error
+
+    return wrapper
+
+
+class _Channel:
+    def __init__(self, spec: Spec) -> None:
+        self.loop = loop = running_loop()
+        self.items: deque[Any] = deque()
+        self.error: BaseException | None = None
+        self.done = loop.flag()
+        self._spec = spec
+        self._ready = loop.flag()
+        self._wanted = loop.flag()
+        self._scope = loop.scope()
+        self._closed = False
+        self._handed_over: list[Any] = []
+        """Kept only in a run, where they are the call's result."""
+
+    async def ask(self) -> None:
+        self._ready = self.loop.flag()
+        self._wanted.set()
+        await self._ready.wait()
+
+    async def close(self) -> None:
+        if self.done.is_set():
+            return
+        self._closed = True
+        if self._wanted.is_set():
+            self._scope.cancel()
+        self._wanted.set()  # A generator that is at a yield is closed, so that its clean-up may await.
+        try:
+            with anyio.move_on_after(CLOSE_GRACE, shield=True):
+                await self.done.wait()
+        finally:
+            self._scope.cancel()
+
+    async def produce(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        spec = copy.copy(self._spec)
+        spec.invoke = self._run_generator
+        spec.fallbacks = tuple(functools.partial(self._run_fallback, fallback) for fallback in spec.fallbacks)
+        try:
+            with self._scope:
+                items = await call_step(spec, args, kwargs)
+                if items is not self._handed_over:
+                    self.items.extend(items)  # Replayed.
+        except BaseException as error:
+            self.error = error
+        self._spec.identifier = spec.identifier
+        self.done.set()
+        self._ready.set()
+
+    async def _run_generator(self, /, *args: Any, **kwargs: Any) -> list[Any]:
+        generator = self._spec.function(*args, **kwargs)
+        if self._spec.options.get("isolate") == "task":
+            return await run_in_task(self._pump, (generator, self._spec.first_item), {})  # type: ignore[no-any-return]
+        return await self._pump(generator, self._spec.first_item)
+
+    async def _run_fallback(self, fallback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+        return await self._pump(_items_of(await call_hook(fallback, *args, **kwargs)), None)
+
+    async def _pump(self, generator: AsyncGenerator[Any, None], first_item: float | None) -> list[Any]:
+        scope = current_scope()
+        assert scope is not None
+        async with aclosing(generator):
+            try:
+                item = await self._first(generator, scope, first_item)
+                while True:
+                    try:
+                        await self._hand_over(item, scope)
+                    except self.loop.cancelled as cancellation:
+                        # It may come from a scope inside the generator, which must be the one to catch it.
+                        item = await generator.athrow(cancellation)
+                    else:
+                        item = await anext(generator)
+            except StopAsyncIteration:
+                return self._handed_over
+
+    async def _first(self, generator: AsyncIterator[Any], scope: Scope, seconds: float | None) -> Any:
+        if seconds is None:
+            return await anext(generator)
+
+        def give_up() -> None:
+            scope.idle, scope.explanation = seconds, f"it gave no first item within {show(seconds)}"
+            scope.expire("idle")
+
+        scope.last_beat = inf  # Until then, first_item stands in for idle.
+        timer = self.loop.call_at(self.loop.now() + seconds, give_up)
+        try:
+            return await anext(generator)
+        finally:
+            timer.cancel()
+
+    async def _hand_over(self, item: Any, scope: Scope) -> None:
+        attempt = scope.call
+        assert isinstance(attempt, Attempt)
+        attempt.repeatable = False  # A retry would hand the same items over again.
+        if attempt.entry is not None:
+            self._handed_over.append(attempt.entry.snapshot(item))
+        beat(scope)
+        scope.last_beat = inf  # A slow consumer is not a silent producer.
+        self.items.append(item)
+        self._wanted = self.loop.flag()
+        self._ready.set()
+        try:
+            if not self._closed:
+                await self._wanted.wait()
+        finally:
+            scope.last_beat = scope.now()
+        if self._closed:
+            raise _ConsumerLeft
+
+
+async def _items_of(result: Any) -> AsyncGenerator[Any, None]:
+    """A fallback's items if it is a generator, else its value as the one item."""
+    if isinstance(result, AsyncIterable):
+        async for item in result:
+            yield item
+    else:
+        for item in result if isinstance(result, Iterator) else (result,):
+            yield item

@@ -1,0 +1,1 @@
+"""The store protocol, and the stores that need no server."""

@@ -1,0 +1,215 @@
+"""Typed events: what happened to the work, and what was done about it."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from agentguard._base import checks
+from agentguard._base.errors import Reason
+from agentguard._telemetry import metrics, spans
+
+log = logging.getLogger("agentguard")
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """``path`` is the budget or step concerned. ``str(event)`` is one line for a person."""
+
+    kind: ClassVar[str]
+    level: ClassVar[int] = logging.WARNING
+    path: str
+
+    @property
+    def _subject(self) -> str:
+        return repr(self.path) if self.path else "a budget"
+
+
+@dataclass(frozen=True, slots=True)
+class Timeout(Event):
+    kind = "timeout"
+    level = logging.INFO
+    reason: Reason
+    limit: float
+    elapsed: float
+
+    def __str__(self) -> str:
+        return f"{self._subject} timed out after {self.elapsed:.3g} s ({self.reason}, limit {self.limit:.3g} s)"
+
+
+@dataclass(frozen=True, slots=True)
+class Retry(Event):
+    """Attempt number ``attempt`` failed, and the next starts in ``wait`` seconds."""
+
+    kind = "retry"
+    level = logging.INFO
+    attempt: int
+    wait: float
+    error: BaseException
+
+    def __str__(self) -> str:
+        return (
+            f"{self._subject} is retried in {self.wait:.3g} s: attempt {self.attempt} met {type(self.error).__name__}"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Degraded(Event):
+    """The work went on with less. ``how`` is ``fallback``, ``skipped`` or ``incomplete``."""
+
+    kind = "degraded"
+    level = logging.INFO
+    how: str
+    error: BaseException | None = None
+
+    def __str__(self) -> str:
+        return f"{self._subject} degraded: {self.how}"
+
+
+@dataclass(frozen=True, slots=True)
+class Overrun(Event):
+    """Work ran ``late`` seconds past its deadline, because nothing could interrupt it."""
+
+    kind = "overrun"
+    late: float
+    still_running: bool = False
+
+    def __str__(self) -> str:
+        if self.still_running:
+            return (
+                f"{self._subject} is still running {self.late:.3g} s past its deadline: it ignores cancellation; "
+                'isolate="process" would end it'
+            )
+        return f"{self._subject} overran its deadline by {self.late:.3g} s"
+
+
+@dataclass(frozen=True, slots=True)
+class LoopBlocked(Event):
+    kind = "loop_blocked"
+    seconds: float
+    where: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self._subject} has blocked the event loop for {self.seconds:.2g} s at {self.where}: "
+            "no deadline can fire meanwhile; move blocking calls into a plain (def) step"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Stray(Event):
+    """A ``thread`` or ``task`` could not be stopped. ``overlaps_retry`` says that a retry now runs beside it."""
+
+    kind = "stray"
+    what: str
+    count: int
+    overlaps_retry: bool = False
+
+    def __str__(self) -> str:
+        beside = ", and its retry runs beside it" if self.overlaps_retry else ""
+        return f"{self._subject} left a {self.what} running{beside} ({self.count} stray now)"
+
+
+@dataclass(frozen=True, slots=True)
+class BreakerChanged(Event):
+    kind = "breaker"
+    open: bool
+
+    def __str__(self) -> str:
+        return f"{self._subject} {'keeps failing: its breaker is open' if self.open else 'has recovered'}"
+
+
+@dataclass(frozen=True, slots=True)
+class Slow(Event):
+    kind = "slow"
+    level = logging.INFO
+    elapsed: float
+    p95: float
+    limit: float
+
+    def __str__(self) -> str:
+        return f"{self._subject} is slow: {self.elapsed:.3g} s so far (p95 {self.p95:.3g} s, limit {self.limit:.3g} s)"
+
+
+@dataclass(frozen=True, slots=True)
+class Drift(Event):
+    """A task's recent median is ``ratio`` times its earlier one. ``path`` is the task."""
+
+    kind = "drift"
+    ratio: float
+    recent_median: float
+    earlier_median: float
+
+    def __str__(self) -> str:
+        change = f"from {self.earlier_median:.3g} s to {self.recent_median:.3g} s"
+        return f"{self._subject} has drifted: its median went {change}"
+
+
+@dataclass(frozen=True, slots=True)
+class SlaRisk(Event):
+    """Work about to start will probably miss its deadline. ``chance`` is that of making it."""
+
+    kind = "sla_risk"
+    expected: float
+    remaining: float
+    chance: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self._subject} is expected to take {self.expected:.3g} s, and {self.remaining:.3g} s are left "
+            f"({self.chance:.0%} chance of finishing)"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Alert(Event):
+    """A task's ``timeout_rate``, ``false_kill_rate`` or ``drift`` passed its threshold. ``path`` is the task."""
+
+    kind = "alert"
+    measure: str
+    value: float
+    threshold: float
+
+    def __str__(self) -> str:
+        return f"{self._subject}: {self.measure} is {self.value:.3g}, above {self.threshold:.3g}"
+
+
+class Subscription:
+    """Call it, or leave its ``with`` block, to unsubscribe."""
+
+    def __init__(self, callback: Callable[[Event], object]) -> None:
+        self.callback = callback
+
+    def __call__(self) -> None:
+        _subscriptions.pop(self, None)
+
+    def __enter__(self) -> "Subscription":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self()
+
+
+_subscriptions: dict[Subscription, None] = {}
+
+
+def subscribe(callback: Callable[[Event], object]) -> Subscription:
+    """Call ``callback`` with every event of this process, in the thread where it happens."""
+    checks.function("callback", callback)
+    if inspect.iscoroutinefunction(callback):
+        raise TypeError("callback must be a plain function: events also happen where there is no event loop")
+    subscription = Subscription(callback)
+    _subscriptions[subscription] = None
+    return subscription
+
+
+def emit(event: Event) -> None:
+    log.log(event.level, "%s", event)
+    spans.annotate(event.kind, event)
+    metrics.count(event.kind, event.path)
+    for subscription in list(_subscriptions):
+        try:
+            subscription.callback(event)
+        except Exception:
+            log.exception("a subscriber failed on a %s event", event.kind)

@@ -1,0 +1,125 @@
+"""Spans on the global tracer provider. While there is none, nothing is made and OpenTelemetry is not imported."""
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from agentguard._telemetry import conventions as names
+
+Attributes = dict[str, Any]
+
+# Bound on first use, because importing OpenTelemetry takes longer than importing agentguard.
+_trace: Any = None
+_context: Any = None
+_provider: Any = None
+_tracer: Any = None
+_modules = sys.modules
+
+
+def _load() -> None:
+    global _trace, _context
+    from opentelemetry import context, trace
+
+    _context, _trace = context, trace
+
+
+def recording() -> bool:
+    """Whether the application has set a tracer provider."""
+    global _provider, _tracer
+    if _trace is None:
+        if "opentelemetry.trace" not in _modules:
+            return False
+        _load()
+    provider = _trace.get_tracer_provider()
+    if provider is not _provider:
+        silent = isinstance(provider, _trace.ProxyTracerProvider | _trace.NoOpTracerProvider)
+        _tracer = None if silent else provider.get_tracer("agentguard")
+        _provider = provider
+    return _tracer is not None
+
+
+class Span:
+    """A span that is current from its creation to its ``end``. Make one only while ``recording()``."""
+
+    __slots__ = ("_span", "_token")
+
+    def __init__(self, name: str, attributes: Attributes, *, continues: Mapping[str, str] | None = None) -> None:
+        """``continues`` carries an earlier span: the parent if there is no current one, else a link."""
+        context = _context.get_current()
+        links = None
+        if continues:
+            earlier = _trace.get_current_span(_propagator().extract(continues))
+            if _trace.get_current_span(context).get_span_context().is_valid:
+                links = [_trace.Link(earlier.get_span_context())]
+            else:
+                context = _trace.set_span_in_context(earlier, context)
+        self._span = _tracer.start_span(name, context, attributes=attributes, links=links)
+        self._token = _context.attach(_trace.set_span_in_context(self._span, context))
+
+    def end(self, outcome: str, error_type: str | None, attributes: Attributes) -> None:
+        _context.detach(self._token)
+        _finish(self._span, outcome, error_type, attributes)
+
+
+def _finish(
+    span: Any, outcome: str, error_type: str | None, attributes: Attributes, end_time: int | None = None
+) -> None:
+    attributes[names.OUTCOME] = outcome
+    if error_type is not None:
+        # The type alone: an error's message may quote arguments.
+        attributes[names.ERROR_TYPE] = error_type
+        span.set_status(_trace.StatusCode.ERROR, error_type)
+    span.set_attributes(attributes)
+    span.end(end_time)
+
+
+def add_past(
+    name: str, seconds: float, outcome: str, attributes: Attributes, error_type: str | None = None, ago: float = 0.0
+) -> None:
+    """Add a child to the current span for something that took ``seconds`` and ended ``ago`` seconds ago."""
+    end = time.time_ns() - int(ago * 1e9)
+    span = _tracer.start_span(name, start_time=end - int(seconds * 1e9))
+    _finish(span, outcome, error_type, attributes, end)
+
+
+def annotate(name: str, happening: object) -> None:
+    """Note something on the current span, if there is one."""
+    if recording() and (span := _trace.get_current_span()).is_recording():
+        span.add_event(name, {names.MESSAGE: str(happening)})
+
+
+def tool_attributes(name: str) -> Attributes:
+    return {names.OPERATION: names.TOOL_OPERATION, names.TOOL_NAME: name}
+
+
+def _propagator() -> Any:
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    return TraceContextTextMapPropagator()
+
+
+def trace_headers() -> dict[str, str]:
+    """The current span as ``traceparent`` and ``tracestate``; empty if there is none."""
+    headers: dict[str, str] = {}
+    if "opentelemetry.trace" in _modules:
+        _propagator().inject(headers)
+    return headers
+
+
+class continue_trace:
+    """Make the span in ``traceparent`` and ``tracestate`` current inside a block, unless one already is."""
+
+    def __init__(self, headers: Mapping[str, str]) -> None:
+        self._headers = headers
+        self._token: object = None
+
+    def __enter__(self) -> None:
+        if "traceparent" in self._headers:
+            _load()
+            if not _trace.get_current_span().get_span_context().is_valid:
+                self._token = _context.attach(_propagator().extract(self._headers, _context.get_current()))
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._token is not None:
+            _context.detach(self._token)

@@ -1,0 +1,6 @@
+"""Time across the wire: clients that stop at the deadline, and servers that continue it."""
+
+from agentguard._http.client import budget_hidden, guard
+from agentguard._http.middleware import BudgetMiddleware
+
+__all__ = ["BudgetMiddleware", "budget_hidden", "guard"]

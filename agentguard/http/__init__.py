@@ -1,6 +1,0 @@
-"""Time across the wire: clients that stop at the deadline, and servers that continue it."""
-
-from agentguard.http.client import budget_hidden, guard
-from agentguard.http.middleware import BudgetMiddleware
-
-__all__ = ["BudgetMiddleware", "budget_hidden", "guard"]

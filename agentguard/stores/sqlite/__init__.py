@@ -1,5 +1,0 @@
-"""The embedded store: one SQLite file, shared by the processes of one machine."""
-
-from agentguard.stores.sqlite.store import SQLiteStore
-
-__all__ = ["SQLiteStore"]
