@@ -1,0 +1,42 @@
+"""Scans that 0.1.0 left unfinished."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from agentguard import runs
+from tests.cli.fixtures import scans
+
+RELEASED = Path(scans.__file__).with_name("scans-0.1.0.db")
+
+
+@pytest.fixture(autouse=True)
+def as_it_was_left(own_folder_and_settings):
+    scans.lay_out()
+    shutil.copy(RELEASED, "store.db")
+
+
+def ran():
+    return Path("log").read_text().split()
+
+
+@pytest.mark.parametrize("name", ["named", "unnamed"])
+def test_it_resumes_and_prints_the_earlier_output(name):
+    done = scans.run(name, "--check")
+    assert (done.returncode, done.stdout) == (3, "".join(f"saw {item}\n" for item in scans.ITEMS))
+    assert "about file" in done.stderr
+    assert ran() == ["third", "last"]
+
+
+@pytest.mark.parametrize("name", ["named-effects", "unnamed-effects"])
+def test_with_effects_the_item_that_was_cut_off_waits_to_be_settled(name):
+    report = json.loads(scans.run(name, "--json").stdout)
+    assert [each["item"] for each in report["done"]] == ["file", "folder", "last"]
+    assert [each["item"] for each in report["failed"]] == ["third"]
+
+    [call] = runs.inspect_run(report["id"], store="sqlite:///store.db").unsettled
+    runs.settle(report["id"], call.id, rerun=True, store="sqlite:///store.db")
+    assert scans.run(name).returncode == 0
+    assert ran() == ["last", "third"]
