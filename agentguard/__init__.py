@@ -19,7 +19,9 @@ from agentguard._base.errors import (
     NotPerformed,
     OutcomeUnknown,
     OutputTooLarge,
+    RunCancelled,
     RunLocked,
+    SpendExceeded,
     StoreError,
     TooManyStrays,
     WorkerDied,
@@ -37,7 +39,7 @@ from agentguard._budgets.api import (
     remaining,
 )
 from agentguard._budgets.environment import inherit
-from agentguard._budgets.scope import Scope as Budget
+from agentguard._budgets.handle import Budget
 from agentguard._predictor.limits import learned
 from agentguard._telemetry.events import subscribe
 
@@ -72,8 +74,10 @@ __all__ = [
     "OutcomeUnknown",
     "OutputTooLarge",
     "Predictor",
+    "RunCancelled",
     "RunLocked",
     "ScanResult",
+    "SpendExceeded",
     "Step",
     "StoreError",
     "TooManyStrays",

@@ -1,37 +1,23 @@
-"""Budgets, and the hooks through which adapters carry them across a boundary."""
+"""The hooks through which an adapter carries a budget across a process, a server or a queue."""
 
-from agentguard._budgets.api import (
-    beat,
-    budget,
-    check,
-    cleanup,
-    detached,
-    heartbeat,
-    idempotency_key,
-    last_partial,
-    remaining,
-)
-from agentguard._budgets.context import NOTHING
 from agentguard._budgets.environment import child_environment
+from agentguard._budgets.handle import Budget, current_budget
+from agentguard._budgets.hooks import beat, cancel, cancellable, leave_caller, mark_provisional, on_heartbeat
 from agentguard._budgets.protocols import Eta
-from agentguard._budgets.scope import Scope as Budget
-from agentguard._budgets.scope import current_scope as current_budget
 from agentguard._budgets.timings import Timing
+from agentguard._runtime.process import on_fork
 
 __all__ = [
-    "NOTHING",
     "Budget",
     "Eta",
     "Timing",
     "beat",
-    "budget",
-    "check",
+    "cancel",
+    "cancellable",
     "child_environment",
-    "cleanup",
     "current_budget",
-    "detached",
-    "heartbeat",
-    "idempotency_key",
-    "last_partial",
-    "remaining",
+    "leave_caller",
+    "mark_provisional",
+    "on_fork",
+    "on_heartbeat",
 ]

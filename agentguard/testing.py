@@ -50,7 +50,7 @@ class _JumpingSelector(selectors.DefaultSelector):
         self._busy_turns = 0
         self._spinner: asyncio.Task[Any] | None = None
         self.now = 0.0
-        self._waited = 0.0
+        self._waited = self._crept_at = 0.0
         self.holds: dict[object, float] = {}
         """Real work under way, and the real time at which we stop waiting for it."""
         self.freezes: dict[object, float] = {}
@@ -82,7 +82,10 @@ class _JumpingSelector(selectors.DefaultSelector):
         """A scope cancels again on every turn until its task gives in, so the loop never waits and never jumps."""
         self._busy_turns += 1
         if self._spinner is not None and not self._spinner.done() and self._spinner.cancelling():
-            self.now += _CREEP
+            real = time.monotonic()
+            # While real work is under way, no faster than the real clock.
+            if real - self._crept_at >= _CREEP or real >= max([0.0, *self.holds.values(), *self.freezes.values()]):
+                self.now, self._crept_at = self.now + _CREEP, real
         elif self._busy_turns >= _SPIN and self._busy_turns.bit_count() == 1:
             self._spinner = next((task for task in asyncio.all_tasks() if task.cancelling() >= _SPIN // 4), None)
 

@@ -11,7 +11,9 @@ AgentGuardError
 ├── NotPerformed
 ├── OutcomeUnknown
 ├── OutputTooLarge
+├── RunCancelled
 ├── RunLocked
+├── SpendExceeded
 ├── TooManyStrays
 └── WorkerDied
 """
@@ -100,6 +102,18 @@ class OutputTooLarge(AgentGuardError):
         self.completed = completed
 
 
+class RunCancelled(AgentGuardError):
+    """The run was cancelled with ``runs.cancel``. Only ``fresh=True`` enters its id again.
+
+    Attributes:
+        run_id: The run's id.
+    """
+
+    def __init__(self, message: str = "", *, run_id: str = "") -> None:
+        super().__init__(message)
+        self.run_id = run_id
+
+
 class RunLocked(AgentGuardError):
     """Another owner holds the run."""
 
@@ -107,6 +121,34 @@ class RunLocked(AgentGuardError):
         super().__init__(message)
         self.run_id = run_id
         self.owner = owner
+
+
+class SpendExceeded(AgentGuardError):
+    """A cap on tokens or dollars has no room for more work. It is never retried.
+
+    Attributes:
+        path: The budget whose cap it was.
+        unit: ``"tokens"`` or ``"dollars"``.
+        limit: The cap.
+        spent: How much of it had been used.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        path: str = "",
+        unit: Literal["tokens", "dollars"] = "tokens",
+        limit: float = 0.0,
+        spent: float = 0.0,
+        token: object = None,
+    ) -> None:
+        super().__init__(message)
+        self.path = path
+        self.unit = unit
+        self.limit = limit
+        self.spent = spent
+        self.token = token
 
 
 class TooManyStrays(AgentGuardError):

@@ -1,7 +1,7 @@
 """The few settings that hold for a whole process."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
@@ -20,6 +20,10 @@ class Changes(TypedDict, total=False):
     alert_false_kill_rate: float
     alert_drift: float
     trace_values: bool
+    thread_pools: bool
+    log_error_text: bool
+    prices: Mapping[str, Any] | Callable[..., Any] | None
+    min_output_tokens: int
 
 
 def _switched_on(variable: str) -> bool:
@@ -39,6 +43,10 @@ class Settings:
     alert_false_kill_rate: float = 0.01
     alert_drift: float = 1.3
     trace_values: bool = False
+    thread_pools: bool = True
+    log_error_text: bool = False
+    prices: Mapping[str, Any] | Callable[..., Any] | None = None
+    min_output_tokens: int = 1024
 
 
 def _path(option: str, value: object) -> None:
@@ -48,6 +56,11 @@ def _path(option: str, value: object) -> None:
 
 def _probe(option: str, value: object) -> None:
     if value is not None:
+        checks.function(option, value)
+
+
+def _prices(option: str, value: object) -> None:
+    if value is not None and not isinstance(value, Mapping):
         checks.function(option, value)
 
 
@@ -68,6 +81,10 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "alert_false_kill_rate": checks.fraction,
     "alert_drift": _ratio,
     "trace_values": checks.flag,
+    "thread_pools": checks.flag,
+    "log_error_text": checks.flag,
+    "prices": _prices,
+    "min_output_tokens": checks.count,
 }
 
 settings = Settings()

@@ -7,8 +7,8 @@ from typing import Any
 from agentguard._base import checks
 from agentguard._base.checks import Seconds
 from agentguard._base.errors import BudgetExceeded
-from agentguard._budgets import reports
 from agentguard._budgets.context import NOTHING, CallContext, Cleanup
+from agentguard._budgets.handle import Budget
 from agentguard._budgets.progress import Progress
 from agentguard._budgets.protocols import AdaptiveLimit
 from agentguard._budgets.scope import Scope, current_scope
@@ -23,7 +23,7 @@ def budget(
     idle: Seconds | None = None,
     optional: bool = False,
     on_timeout: Callable[[BudgetExceeded], object] | None = None,
-) -> Scope:
+) -> Budget:
     """Limit a block, as ``with`` or ``async with``.
 
     Its deadline is the earliest of ``seconds``, ``share`` of what the enclosing budget has left, and the enclosing
@@ -58,17 +58,17 @@ def budget(
     if on_timeout is not None:
         checks.function("on_timeout", on_timeout)
         scope.on_timeout = on_timeout
-    return scope
+    return Budget(scope)
 
 
-def detached(seconds: Seconds | None = None) -> Scope:
+def detached(seconds: Seconds | None = None) -> Budget:
     """Leave the enclosing budgets, and be shielded from their cancellation: for clean-up and background work.
 
     ``seconds`` gives the block a limit of its own.
     """
     scope = Scope(inf if seconds is None else checks.seconds("seconds", seconds))
     scope.detached = True
-    return scope
+    return Budget(scope)
 
 
 def remaining() -> float:
@@ -122,7 +122,8 @@ def beat(scope: Scope, done: float | None = None, total: float | None = None, pa
             if budget.progress is None:
                 budget.progress = Progress()
             budget.progress.report(budget.elapsed, done, total)
-            reports.progressed(budget, done, total)
+            if budget.attempt_limit is not None and budget.ended is None:
+                budget.reschedule(budget.attempt_limit.revise(budget.elapsed, done, total))
             has_progress = budget.name is None
         if budget.on_beat is not None:
             budget.on_beat(done, total, partial)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import inf
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
@@ -29,6 +30,12 @@ class Work:
     hedged: bool = False
     pool: str | None = None
     waited: float = 0.0
+    origin: str = ""
+    """The function's module and qualified name, which keep two steps of one name apart. Empty for a given name."""
+    time_to_retry: float = inf
+    """The seconds that the call has left, if another attempt may follow this one."""
+    raced: bool = False
+    """Whether ``hedge=True`` races it when it is slow, so that it need not be cut early."""
 
 
 @dataclass(slots=True)
@@ -71,9 +78,6 @@ class AttemptLimit(Protocol):
     @property
     def slow_at(self) -> float:
         """The elapsed time at which the work counts as slow."""
-
-    def chance(self, seconds: float) -> float:
-        """The probability of finishing within ``seconds``."""
 
     def revise(self, elapsed: float, done: float | None, total: float | None) -> float:
         """Take in reported progress, and return the limit to enforce now, counted from the start."""

@@ -1,5 +1,6 @@
 """The one primitive: a scope with a deadline that everything inside it inherits."""
 
+import asyncio
 import inspect
 import time
 from collections.abc import Callable, Iterator
@@ -10,18 +11,23 @@ from typing import Any, Self
 
 import anyio
 
-from agentguard._base.errors import BudgetExceeded, Reason
-from agentguard._budgets import alarms, expiry, reports, timings, watchdog
+from agentguard._base.errors import BudgetExceeded, Reason, leaves
+from agentguard._budgets import reports, timings, watchdog
 from agentguard._budgets.context import CallContext
 from agentguard._budgets.progress import Progress
 from agentguard._budgets.protocols import AdaptiveLimit, AttemptLimit, Eta, Work
-from agentguard._runtime.loop import Loop, Timer, find_loop
+from agentguard._runtime import thread_pools
+from agentguard._runtime.loop import Interrupted, Loop, Timer, find_loop
 from agentguard._telemetry import spans
+from agentguard._telemetry.events import Degraded, Overrun, Slow, Timeout, emit
 
 current: ContextVar["Scope | None"] = ContextVar("agentguard.budget")
-# The budget that started this process, if any: the parent of those that have no other.
+# The scope that started this process, if any: the parent of those that have no other.
 inherited: "list[Scope | None]" = [None]
 
+NOTICEABLY_LATE = 0.25
+"""Seconds past the deadline at which even work that was interrupted counts as having overrun."""
+_MAX_CAUSES = 8
 _MISUSE = (
     "was left in another task than the one that entered it, or before a budget inside it. Likely causes: a yield "
     "inside the block (put @step on the async generator instead), or __enter__ and __exit__ called by hand"
@@ -29,38 +35,49 @@ _MISUSE = (
 
 
 def current_scope() -> "Scope | None":
-    """The innermost budget, if there is one."""
+    """The innermost scope, if there is one."""
     return current.get(inherited[0])
 
 
 class Scope:
-    """What ``budget()`` returns. Read ``remaining``, ``elapsed``, ``expired``, ``path``, ``eta`` and ``timings``."""
+    """A budget, a step's attempt, or any other stretch of work with a deadline. Users see it through ``Budget``."""
 
-    # Options and rare state have class-level defaults, so that a budget pays only for what it uses.
+    # Options and rare state have class-level defaults, so that a scope pays only for what it uses.
     share: float | None = None
     reserve = 0.0
     idle: float | None = None
     optional = False
     on_timeout: Callable[[BudgetExceeded], object] | None = None
-    on_beat: Callable[[float | None, float | None, Any], object] | None = None
+    on_beat: Callable[[float | None, float | None, object], object] | None = None
     """Told of each heartbeat inside, with its ``done``, ``total`` and ``partial``."""
+    on_move: Callable[[], object] | None = None
+    """Told, in any thread, that the deadline has changed."""
     adaptive: AdaptiveLimit | None = None
     attempt_limit: AttemptLimit | None = None
     traced = False
     internal = False
-    """Whether its expiry is part of another's mechanism, and so no event."""
+    """True for scopes that the library makes itself. Their expiry emits no ``Timeout`` event."""
     detached = False
     reschedulable = False
-    """Whether its deadline, or one it inherits, may change after entry."""
+    """Whether its deadline, or one that it inherits, may change after entry."""
     call: CallContext | None = None
     lane: Any = None
-    """Set on the budgets between a scan and the steps that it calls."""
-    partial: Any = None
+    """Set on the scopes between a scan and the steps that it calls."""
+    partial: object = None
     progress: Progress | None = None
 
+    parent: "Scope | None" = None
+    loop: Loop | None = None
+    cancel_scope: anyio.CancelScope | None = None
+    started: float | None = None
+    ended: float | None = None
+    deadline = inf
+    now: Callable[[], float] = time.monotonic
     outcome = "ok"
     reason: Reason | None = None
     """Why it was ended ahead of, or at, its own deadline."""
+    cancellation: Exception | None = None
+    """What it raises in place of ``BudgetExceeded``, once ``cancel`` has ended it."""
     cut_by: "Scope | None" = None
     overran = False
     cancelled_during_save = False
@@ -68,37 +85,32 @@ class Scope:
     refused = False
     """Whether its body never started."""
     refused_a_step = False
-    """Whether a step has been refused because this budget had run out."""
+    """Whether a step has been refused because this scope had run out."""
     explanation = ""
     span: spans.Span | None = None
     tally: timings.Tally | None = None
+    last_beat = 0.0
     _prefix = ""
     _path: str | None = None
     _skew = 0.0
     _children: "set[Scope] | None" = None
-    idle_timer: Timer | None = None
-    slow_timer: Timer | None = None
-    hook_result: Any = None
+    _loans: "set[Scope] | None" = None
+    _idle_timer: Timer | None = None
+    _slow_timer: Timer | None = None
+    _can_await_hook = False
+    _hook_result: object = None
     _identity: object = None
     _token: "Token[Scope | None]"
 
     def __init__(self, seconds: float = inf, name: str | None = None) -> None:
         self.seconds = seconds
         self.name = name
-        self.started: float | None = None
-        self.ended: float | None = None
-        self.deadline = inf
-        self.parent: Scope | None = None
-        self.loop: Loop | None = None
-        self.now: Callable[[], float] = time.monotonic
-        self.cancel_scope: anyio.CancelScope | None = None
 
     @property
     def path(self) -> str:
         path = self._path
         if path is None:
-            above = self._prefix if self.parent is None else self.parent.path
-            path = f"{above}/{self.name}" if above and self.name else self.name or above
+            path = join_path(self._prefix if self.parent is None else self.parent.path, self.name)
             if self.started is not None:
                 self._path = path
         return path
@@ -118,7 +130,6 @@ class Scope:
 
     @property
     def expired(self) -> bool:
-        """Whether its time ran out before the block ended."""
         if self.ended is not None:
             return self.ended >= self.deadline or self.outcome == "timeout" or self.cut_by is not None
         return self.started is not None and self.expired_scope() is not None
@@ -130,7 +141,6 @@ class Scope:
 
     @property
     def eta(self) -> Eta | None:
-        """When the work should end, from its history and the progress it has reported. None without either."""
         if self.ended is not None:
             return Eta(0.0, 0.0, 0.0)
         predicted = self.attempt_limit and self.attempt_limit.eta(self.elapsed)
@@ -138,24 +148,21 @@ class Scope:
 
     @property
     def timings(self) -> timings.Timing:
-        """Where its time went: a tree of the named budgets and steps that have ended inside it."""
         return timings.Timing.of(self.name or "budget", self.elapsed, 1, self.outcome == "timeout", self.tally)
 
     @property
     def identity(self) -> object:
+        """What its errors know it by, since paths are not unique."""
         if self._identity is None:
             self._identity = object()
         return self._identity
 
-    def __repr__(self) -> str:
-        return f"<Budget {self.path!r} remaining={self.remaining:.3f}>"
-
     def lineage(self) -> "Iterator[Scope]":
-        """Itself, then each budget that encloses it."""
-        budget: Scope | None = self
-        while budget is not None:
-            yield budget
-            budget = budget.parent
+        """Itself, then each scope that encloses it."""
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
 
     # Entering
 
@@ -164,7 +171,6 @@ class Scope:
             raise RuntimeError("a budget can be entered only once: call budget() again")
         parent = current.get(inherited[0])
         loop = find_loop()
-        task = None if loop is None else loop.current_task()
         if parent is not None:
             if self.call is None:
                 self.call = parent.call
@@ -175,11 +181,13 @@ class Scope:
             if self.detached:
                 self._prefix, parent = parent.path, None
             self.parent = parent
+        elif not thread_pools.hooked:
+            thread_pools.hook(_lend_current)
         if self.adaptive is not None:
             self.adopt(self.adaptive.allow(work_inside(parent, self.name or "")))
         if loop is not None:
             self.now = loop.now
-        now = self.started = self.last_beat = self.now()
+        now = self.started = self.now()
 
         deadline = now + self.seconds
         if parent is not None:
@@ -189,15 +197,20 @@ class Scope:
                 self.reschedulable = True
                 parent._adopt_child(self)
             deadline = self._earliest(parent)
-        elif self.share is not None:
-            self._check_share(inf)
+        if self.share is not None and self.seconds == inf and (parent is None or parent.deadline == inf):
+            self._unlink()
+            raise ValueError("share needs an enclosing budget with a deadline, or seconds of its own")
         self.deadline = deadline
-        if deadline <= now or (self.reschedulable and self.expired_scope() is not None):
-            expiry.enter_expired(self)
+        if self.reschedulable:
+            self.last_beat = now
+            if self.expired_scope() is not None:
+                self._enter_expired()
+        elif deadline <= now:
+            self._enter_expired()
 
         if self.traced and spans.recording():
             self.span = spans.Span(self.name or "", {})
-        if loop is not None and task is not None:
+        if loop is not None and (task := loop.current_task()) is not None:
             self.loop = loop
             if deadline != inf or self.reschedulable or self.detached:
                 # Also when the parent's deadline is the earlier: its scope may be another task's, or behind a shield.
@@ -207,88 +220,134 @@ class Scope:
             if not loop.watched:
                 watchdog.watch(loop)
         if self.reschedulable:
-            alarms.watch_idle(self)
-            alarms.watch_slow(self)
+            if self.idle is not None:
+                self._watch_idle()
+            if self.attempt_limit is not None and loop is not None:
+                self._watch_slow(loop, self.attempt_limit)
         self._token = current.set(self)
         return self
 
     async def __aenter__(self) -> Self:
         if self.adaptive is not None:
             await self.adaptive.prepare(work_inside(current_scope(), self.name or ""))
-        self.hook_result = ()  # Says that an async on_timeout can be awaited.
+        self._can_await_hook = True
         try:
             return self.__enter__()
         finally:
             await self._await_hook()
 
-    def adopt(self, attempt_limit: AttemptLimit) -> None:
+    def adopt(self, limit: AttemptLimit) -> None:
         """Take a learned limit, before entry."""
-        self.attempt_limit, self.seconds, self.reschedulable = attempt_limit, attempt_limit.seconds, True
-
-    def _check_share(self, ceiling: float) -> None:
-        if ceiling == inf and self.seconds == inf:
-            self.unlink()
-            raise ValueError("share needs an enclosing budget with a deadline, or seconds of its own")
+        self.attempt_limit, self.seconds, self.reschedulable = limit, limit.seconds, True
 
     def _earliest(self, parent: "Scope") -> float:
         assert self.started is not None
         ceiling = parent.deadline + self._skew
         deadline = ceiling - self.reserve if ceiling != inf else inf
-        if self.share is not None:
-            self._check_share(ceiling)
-            if ceiling != inf and self.share < 1:
-                deadline = min(deadline, ceiling, self.started + self.share * (ceiling - self.started))
+        if self.share is not None and self.share < 1 and ceiling != inf:
+            deadline = min(deadline, ceiling, self.started + self.share * (ceiling - self.started))
         own = self.started + self.seconds
-        # Sums of floats that should tie can differ in their last bits, and a tie belongs to the outer budget.
+        # Sums of floats that should tie can differ in their last bits, and a tie belongs to the outer scope.
         return own if own < deadline - 1e-9 else deadline
+
+    def _enter_expired(self) -> None:
+        """Refuse to start, unless it is optional and the lack of time is its own."""
+        blamed = self.expired_scope() or self.limiting_scope()
+        if blamed is self and self.optional:
+            self.reason = "deadline"
+            return
+        self.ended = self.started
+        self.refused = True
+        self._unlink()
+        if blamed is not self:
+            self.outcome, self.cut_by = "cancelled", blamed
+            raise blamed.error()
+        if self.traced and spans.recording():
+            self.span = spans.Span(self.name or "", {})
+        raise self._time_out()
+
+    # Timers beside the deadline
+
+    def _check_idle(self, now: float) -> None:
+        if self.idle is not None and self.last_beat + self.idle <= now < self.deadline:
+            self.expire("idle")
+
+    def _watch_idle(self) -> None:
+        # A beat only notes the time, so it is cheap and safe from any thread; the timer then sets itself again.
+        if self.idle is not None and self.loop is not None:
+            now = self.now()
+            self._check_idle(now)
+            if self.reason is None and now < self.deadline:
+                self._idle_timer = self.loop.call_at(min(self.last_beat, now) + self.idle, self._watch_idle)
+
+    def _watch_slow(self, loop: Loop, limit: AttemptLimit) -> None:
+        assert self.started is not None
+        due = self.started + limit.slow_at
+        if self.now() >= due:
+            emit(Slow(self.path, self.elapsed, limit.p95, self.limit))
+        elif due != inf:
+            self._slow_timer = loop.call_at(due, lambda: self._watch_slow(loop, limit))
 
     # Whose time ran out
 
     def limiting_scope(self) -> "Scope":
-        """The budget whose own limit sets this one's deadline."""
-        budget = self
-        while budget.parent is not None and budget.deadline >= budget.parent.deadline + budget._skew:
-            budget = budget.parent
-        return budget
+        """The scope whose own limit sets this one's deadline."""
+        scope = self
+        while scope.parent is not None and scope.deadline >= scope.parent.deadline + scope._skew:
+            scope = scope.parent
+        return scope
 
     def expired_scope(self) -> "Scope | None":
-        """The outermost budget, of this one and those around it, whose time is up."""
+        """The outermost scope, of this one and those around it, whose time is up."""
         blamed = None
-        for budget in self.lineage():
-            now = budget.now()
-            if budget.idle is not None and budget.ended is None:
-                alarms.check_idle(budget, now)  # There may be no loop to run its timer, or it may be blocked.
-            if budget.reason is not None:
-                blamed = budget
-            elif now >= budget.deadline:
-                blamed = budget.limiting_scope()
+        scope: Scope | None = self
+        while scope is not None:
+            now = scope.now()
+            if scope.idle is not None and scope.ended is None:
+                scope._check_idle(now)  # There may be no loop to run its timer, or it may be blocked.
+            if scope.reason is not None:
+                blamed = scope
+            elif now >= scope.deadline:
+                blamed = scope.limiting_scope()
+            scope = scope.parent
         return blamed
 
-    def error(self) -> BudgetExceeded:
-        return reports.exceeded(self)
+    def error(self) -> Exception:
+        """What to raise once its time is up."""
+        return self.cancellation or self._exceeded()
+
+    def _exceeded(self) -> BudgetExceeded:
+        assert self.started is not None
+        return reports.exceeded(self, self.now() - self.started)
 
     def until_expiry(self) -> float:
         """How long one blocking wait may last: the time left, or less if an ``idle`` limit would end it sooner."""
         seconds = self.remaining
         if self.reschedulable:
-            for budget in self.lineage():
-                if budget.idle is not None and budget.ended is None:
-                    seconds = min(seconds, max(0.0, budget.last_beat + budget.idle - budget.now()))
+            for scope in self.lineage():
+                if scope.idle is not None and scope.ended is None:
+                    seconds = min(seconds, max(0.0, scope.last_beat + scope.idle - scope.now()))
         return seconds
 
-    # Moving the deadline
+    # Moving the deadline. These are for reschedulable scopes, and are safe from any thread.
 
     def reschedule(self, seconds: float) -> None:
-        """Change its own limit, counted from entry. For ``movable`` budgets; safe from any thread."""
-        if self.ended is None and self.reason is None and self.now() < self.deadline:
+        """Change its own limit, counted from entry."""
+        if seconds != self.seconds and self.ended is None and self.reason is None and self.now() < self.deadline:
             self.seconds = seconds
             self._move()
 
     def expire(self, reason: Reason = "deadline") -> None:
-        """End it now. For ``movable`` budgets; safe from any thread."""
+        """End it now, as a timeout."""
         if self.reason is None and self.started is not None:
             self.reason = reason
             self._move()
+
+    def cancel(self, error: Exception) -> None:
+        """End it now with ``error``, which is no timeout. Scopes inside it, and ``check()``, raise that too."""
+        if self.reason is None and self.ended is None:
+            self.cancellation = error
+            self.expire()
 
     def _move(self) -> None:
         assert self.started is not None
@@ -296,14 +355,16 @@ class Scope:
         self.deadline = deadline if self.reason is None else min(deadline, self.deadline, self.now())
         if self.loop is not None:
             if find_loop() is self.loop:
-                self._move_scope()
+                self._move_cancel_scope()
             else:
-                self.loop.call_soon(self._move_scope)
+                self.loop.call_soon(self._move_cancel_scope)
+        if self.on_move is not None:
+            self.on_move()
         for child in list(self._children or ()):
             if child.now() < child.deadline:
                 child._move()
 
-    def _move_scope(self) -> None:
+    def _move_cancel_scope(self) -> None:
         if self.cancel_scope is not None and self.ended is None:
             self.cancel_scope.deadline = self.deadline
 
@@ -312,11 +373,40 @@ class Scope:
             self._children = set()
         self._children.add(child)
 
+    # Lending it to a thread pool
+
+    def lend(self) -> "Scope":
+        """A stand-in for work that may outlive this block. If the block ends in time, the next one out takes over."""
+        loan = internal_scope(reschedulable=True)
+        loan.now, loan.started = self.now, self.now()
+        loan._borrow_from(self)
+        return loan
+
+    def _borrow_from(self, lender: "Scope | None") -> None:
+        while lender is not None and lender.ended is not None and not lender.expired:
+            lender = lender.parent
+        self.give_back()
+        self.parent, self._path = lender, None
+        self.call, self.lane = (lender.call, lender.lane) if lender else (None, None)
+        if lender is not None:
+            self._skew = 0.0 if lender.now == self.now else self.now() - lender.now()
+            if lender._loans is None:
+                lender._loans = set()
+            lender._loans.add(self)
+            lender._adopt_child(self)
+        self._move()
+
+    def give_back(self) -> None:
+        """End a loan."""
+        if self.parent is not None and self.parent._loans is not None:
+            self.parent._loans.discard(self)
+            self._unlink()
+
     # Leaving
 
     def __exit__(
         self, exc_type: type[BaseException] | None, exc: BaseException | None, traceback: TracebackType | None
-    ) -> bool | None:
+    ) -> bool:
         try:
             if current.get(None) is not self:
                 raise ValueError
@@ -328,52 +418,186 @@ class Scope:
             del self.loop.live[self]
         if self.reschedulable:
             if self.loop is None:
-                alarms.check_idle(self, self.now())
-            self.unlink()
+                self._check_idle(self.now())
+            self._unlink()
         now = self.ended = self.now()
         if exc is not None:
-            return expiry.leave_by(self, exc)
+            return self._leave_by(exc)
         if self.cancel_scope is not None:
             self.cancel_scope.__exit__(None, None, None)
         if now >= self.deadline:
-            return expiry.leave_late(self)
-        self.close()
+            return self._leave_late()
+        self._close()
         return False
 
     async def __aexit__(
         self, exc_type: type[BaseException] | None, exc: BaseException | None, traceback: TracebackType | None
-    ) -> bool | None:
+    ) -> bool:
         try:
             return self.__exit__(exc_type, exc, traceback)
         finally:
             await self._await_hook()
 
     async def _await_hook(self) -> None:
-        if inspect.isawaitable(self.hook_result):
-            await self.hook_result
+        if inspect.isawaitable(self._hook_result):
+            await self._hook_result
 
-    def close(self, error: BaseException | None = None) -> None:
+    def _leave_late(self) -> bool:
+        """The body returned after the deadline: it swallowed the cancellation, or nothing could interrupt it."""
+        if self.cancel_scope is None:
+            interrupted = self.reason is not None and self.optional
+        else:
+            interrupted = self.cancel_scope.cancel_called and not self.cancelled_during_save
+        if interrupted or self.cancellation is not None:
+            return self._end_expired(self.expired_scope() or self.limiting_scope(), None)
+        self._report_overrun()
+        self._close()
+        return False
+
+    def _leave_by(self, error: BaseException) -> bool:
+        """The body raised. Returns whether the block absorbs it."""
+        cancel_scope = self.cancel_scope
+        cancelled = (self.loop.cancelled, Interrupted) if self.loop else Interrupted
+        blamed = None
+        if all(isinstance(leaf, cancelled) or self._is_expiry_around(leaf) for leaf in leaves(error)):
+            was_cancelled = cancel_scope is not None and cancel_scope.cancel_called
+            blamed = self.expired_scope() or (self.limiting_scope() if was_cancelled else None)
+        if blamed and blamed.cancel_scope is not None and blamed.loop is self.loop and blamed.ended is None:
+            # Its timer may be a moment behind ours, and our cancel scope must not catch what is its to catch.
+            blamed.cancel_scope.cancel()
+
+        left: BaseException | None = error
+        if cancel_scope is not None:
+            try:
+                if cancel_scope.__exit__(type(error), error, error.__traceback__):
+                    left = None
+            except BaseExceptionGroup as rest:
+                left = rest
+            if blamed is not None and cancel_scope.cancel_called and nobody_asked_for(left):
+                left = None
+        if blamed is self and isinstance(left, Interrupted):
+            left = None
+        if left is None or (blamed is not None and all(self._is_expiry_around(leaf) for leaf in leaves(left))):
+            return self._end_expired(blamed or self.limiting_scope(), error)
+
+        if isinstance(left, Exception):
+            self.outcome = "error"
+        else:
+            self.outcome, self.cut_by = "cancelled", blamed
+        self._close(left)
+        if left is not error:
+            raise left
+        return False
+
+    def _is_expiry_around(self, error: BaseException | None) -> bool:
+        """Whether it is the expiry of this scope or an enclosing one, even if a library has wrapped it."""
+        for _ in range(_MAX_CAUSES):
+            if not isinstance(error, Exception):
+                break
+            if any(outer._raised(error) for outer in self.lineage()):
+                return True
+            if isinstance(error, BudgetExceeded):
+                break
+            error = error.__cause__
+        return False
+
+    def _raised(self, error: BaseException | None) -> bool:
+        if self.cancellation is not None:
+            return error is self.cancellation
+        return isinstance(error, BudgetExceeded) and error.token is self.identity
+
+    def _end_expired(self, blamed: "Scope", cause: BaseException | None) -> bool:
+        if blamed is not self or self.cancellation is not None:
+            self.outcome, self.cut_by = "cancelled", blamed
+            self._close(blamed.cancellation)
+            if blamed._raised(cause):
+                return False
+            raise blamed.error() from (None if blamed.cancellation else cause)
+        error = self._time_out()
+        if self.optional:
+            return True
+        raise error from cause
+
+    def _time_out(self) -> BudgetExceeded:
+        assert self.started is not None and self.ended is not None
+        self.outcome = "timeout"
+        error = self._exceeded()
+        if self.ended - max(self.deadline, self.started) > NOTICEABLY_LATE:
+            self._report_overrun()
+        if not self.internal:
+            emit(Timeout(error.path, error.reason, error.limit, error.elapsed))
+            if self.optional:
+                if self.call is not None:
+                    self.call.degrade()
+                emit(Degraded(error.path, "skipped", error))
+        self._close(error)
+        if self.on_timeout is not None:
+            self._hook_result = self.on_timeout(error)
+            if inspect.iscoroutine(self._hook_result) and not self._can_await_hook:
+                self._hook_result.close()
+                raise TypeError("an async on_timeout needs `async with budget(...)`") from error
+        return error
+
+    def _report_overrun(self) -> None:
+        """Report the innermost scope that is late, which names the culprit, and not again for those around it."""
+        assert self.ended is not None
+        if self.overran or self.internal:
+            return
+        for outer in self.lineage():
+            if outer.loop is self.loop and outer.now() >= outer.deadline:
+                outer.overran = True
+        emit(Overrun(self.path, self.ended - self.deadline))
+
+    def _close(self, error: BaseException | None = None) -> None:
         parent = self.parent
         if parent is not None and (self.name is not None or self.tally is not None):
-            reports.tell_parent(self, parent)
-        if self.traced:
-            reports.closed(self, error)
+            self._tell(parent)
+        if self._loans and not self.expired:
+            for loan in list(self._loans):
+                loan._borrow_from(parent)
+        if self.traced:  # A named budget. A step does this for its attempts.
+            if self.attempt_limit is not None and not self.refused:
+                failed = self.outcome in ("timeout", "error")
+                action = "skipped" if self.optional and self.outcome == "timeout" else "raised" if failed else ""
+                self.attempt_limit.close(reports.ending(self, action))
+            if self.span is not None:
+                self.span.end(self.outcome, reports.error_type(self, error), reports.attributes(self))
 
-    def unlink(self) -> None:
-        for timer in (self.idle_timer, self.slow_timer):
-            if timer is not None:
-                timer.cancel()
-        # A budget stays linked for as long as tasks that were started inside it are under budgets of their own.
-        budget = self
-        while (parent := budget.parent) is not None and parent._children and not budget._children:
-            parent._children.discard(budget)
+    def _tell(self, parent: "Scope") -> None:
+        """Add to the parent's timings, and to the pace of a stage that has a learned limit."""
+        if parent.tally is None:
+            parent.tally = {}
+        if self.name is None:
+            timings.merge(parent.tally, self.tally or {})
+            return
+        assert self.started is not None and self.ended is not None
+        took = self.ended - self.started
+        timings.add(parent.tally, self.name, took, 1, self.outcome in ("timeout", "cancelled"), self.tally)
+        if parent.reschedulable and self.outcome == "ok":
+            stage = parent
+            while stage.name is None and stage.parent is not None:
+                stage = stage.parent
+            if stage.attempt_limit is not None and stage.ended is None:
+                limit = self.attempt_limit
+                expected = limit.p50 if limit and limit.source != "default" else None
+                stage.reschedule(stage.attempt_limit.pace(stage.elapsed, took, expected))
+
+    def _unlink(self) -> None:
+        if self._idle_timer is not None:
+            self._idle_timer.cancel()
+        if self._slow_timer is not None:
+            self._slow_timer.cancel()
+        # A scope stays linked for as long as tasks that were started inside it are under scopes of their own.
+        scope = self
+        while (parent := scope.parent) is not None and parent._children and not scope._children:
+            parent._children.discard(scope)
             if parent.ended is None:
                 break
-            budget = parent
+            scope = parent
 
     def _disarm(self) -> None:
-        """After misuse: the task that entered it is still inside its scope, and must not be cancelled for it."""
-        self.unlink()
+        """After misuse: the task that entered it is still inside its cancel scope, and must not be cancelled for it."""
+        self._unlink()
         self.seconds, self.share, self.reserve, self.idle = inf, None, 0.0, None
         self.deadline = inf if self.parent is None else self.parent.deadline + self._skew
         if self.loop is not None:
@@ -382,8 +606,37 @@ class Scope:
             self.cancel_scope.deadline = inf
 
 
+def internal_scope(
+    name: str | None = None, *, optional: bool = False, reserve: float = 0.0, reschedulable: bool = False
+) -> Scope:
+    """A scope that is part of the library's own mechanism, with no limit of its own."""
+    scope = Scope(inf, name)
+    scope.internal, scope.optional, scope.reserve, scope.reschedulable = True, optional, reserve, reschedulable
+    return scope
+
+
+def join_path(above: str, name: str | None) -> str:
+    return f"{above}/{name}" if above and name else name or above
+
+
 def work_inside(outer: Scope | None, task: str) -> Work:
     if outer is None:
         return Work(task)
-    frame = outer.call or CallContext
-    return Work(task, outer.path, frame.store, frame.run_id)
+    call = outer.call or CallContext
+    return Work(task, outer.path, call.store, call.run_id)
+
+
+def nobody_asked_for(error: BaseException | None) -> bool:
+    """An ``asyncio.timeout`` that fires together with our scope leaves a cancellation that neither of them catches."""
+    if not isinstance(error, asyncio.CancelledError) or (task := asyncio.current_task()) is None:
+        return False
+    return task.cancelling() == 0 and anyio.current_effective_deadline() != -inf
+
+
+def _lend_current() -> Callable[[], object] | None:
+    scope = current.get(None)
+    if scope is None:
+        return None
+    loan = scope.lend()
+    current.set(loan)
+    return loan.give_back

@@ -3,18 +3,14 @@
 One daemon thread serves all loops, and ends as soon as none has an open budget.
 """
 
-import os
 import sys
 import threading
 import time
 import weakref
-from typing import TYPE_CHECKING
 
-from agentguard._runtime.loop import Loop
+from agentguard._runtime.loop import Loop, OpenScope
+from agentguard._runtime.process import on_fork, start_thread
 from agentguard._telemetry.events import LoopBlocked, Overrun, emit
-
-if TYPE_CHECKING:
-    from agentguard._budgets.scope import Scope
 
 TICK = 0.1
 BLOCKED_TICKS = 2
@@ -25,10 +21,10 @@ class _Watch:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.pinged_at: float | None = None
-        self.suspect: Scope | None = None
+        self.suspect: OpenScope | None = None
         self.ticks = 0
         self.next_sweep = 0.0
-        self.overdue: weakref.WeakKeyDictionary[Scope, int] = weakref.WeakKeyDictionary()
+        self.overdue: weakref.WeakKeyDictionary[OpenScope, int] = weakref.WeakKeyDictionary()
 
     def pong(self) -> None:
         self.pinged_at = None
@@ -80,7 +76,7 @@ def watch(loop: Loop) -> None:
         return
     with _lock:
         if not _watches:
-            threading.Thread(target=_run, name="agentguard-watchdog", daemon=True).start()
+            start_thread("watchdog", _run)
         _watches.setdefault(loop, _Watch(loop))
 
 
@@ -105,5 +101,4 @@ def _forget() -> None:
     _watches.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+on_fork(in_child=_forget)

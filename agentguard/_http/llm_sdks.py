@@ -42,10 +42,10 @@ def _sdk(request: Any) -> Any:
     return None
 
 
-def final_expiry(request: Any, error: BudgetExceeded) -> BudgetExceeded:
+def final_expiry(request: Any, error: Exception) -> Exception:
     """The expiry in a form that reaches the SDK's caller. Anthropic's wraps and retries all but its own errors."""
     sdk = _sdk(request)
-    if sdk is None or sdk.__name__ != "anthropic":
+    if sdk is None or sdk.__name__ != "anthropic" or not isinstance(error, BudgetExceeded):
         return error
     final = _anthropic_expiry(sdk)(*error.args)
     vars(final).update(vars(error))

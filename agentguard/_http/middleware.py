@@ -11,6 +11,7 @@ from agentguard._base import checks
 from agentguard._base.checks import Seconds
 from agentguard._base.errors import BudgetExceeded
 from agentguard._budgets.api import budget
+from agentguard._budgets.handle import scope_of
 from agentguard._budgets.scope import Scope
 from agentguard._http.headers import DEADLINE_READERS
 from agentguard._runtime.loop import Flag, running_loop
@@ -52,7 +53,7 @@ class BudgetMiddleware:
             elif name in (b"traceparent", b"tracestate"):
                 trace[name.decode()] = value.decode("latin-1")
 
-        limit = budget(seconds, name=self.name)
+        limit = scope_of(budget(seconds, name=self.name))
         limit.reschedulable = seconds < self.max_seconds
         reply = _Reply(limit, self.max_seconds, receive, send)
         try:

@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import sqrt
 
+from agentguard._base.logs import log_once
 from agentguard._base.settings import settings
 from agentguard._history.rows import FALSE_KILL, FINISHED, HistoryRow
 from agentguard._learning.shared import MOST_TASKS
-from agentguard._runtime.background import Background, critical_section, log_once
+from agentguard._runtime.background import Background
+from agentguard._runtime.process import critical_section
 from agentguard._stores.protocol import Store
 from agentguard._telemetry.events import Alert, Drift, emit
 

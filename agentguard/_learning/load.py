@@ -3,8 +3,10 @@
 import time
 from collections.abc import Callable, Hashable
 
+from agentguard._base.logs import log_once
 from agentguard._base.settings import settings
-from agentguard._runtime.background import Background, after_fork, critical_section, log_once
+from agentguard._runtime.background import Background
+from agentguard._runtime.process import critical_section, on_fork
 
 WEIGHTS = {"cpu": 0.4, "memory": 0.3, "gpu": 0.2, "queue": 0.1}
 CALM = 0.5
@@ -125,4 +127,4 @@ def _after_fork() -> None:
     _queue = None
 
 
-after_fork(_after_fork)
+on_fork(in_child=_after_fork)

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from agentguard._base.errors import AgentGuardError, CorruptData, ModelError
+from agentguard._base.logs import log, log_once
 from agentguard._history.reader import Follower
 from agentguard._history.rows import HistoryRow
 from agentguard._history.writer import History
@@ -14,7 +15,8 @@ from agentguard._learning import model_store
 from agentguard._learning.alerts import Alerts
 from agentguard._learning.retraining import RECENT_ROWS, Retrainer
 from agentguard._learning.shared import Learner, teach
-from agentguard._runtime.background import Background, critical_section, log, log_once
+from agentguard._runtime.background import Background
+from agentguard._runtime.process import critical_section
 
 if TYPE_CHECKING:
     from agentguard._predictor.predictor import Predictor

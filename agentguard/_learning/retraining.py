@@ -9,7 +9,8 @@ from agentguard._history.writer import History
 from agentguard._learning import model_store
 from agentguard._learning.shared import Learner
 from agentguard._predictor.rules import can_train
-from agentguard._runtime.background import Background, critical_section
+from agentguard._runtime.background import Background
+from agentguard._runtime.process import critical_section
 
 RECENT_ROWS = 20_000
 """How much history a process starts from, and a model is trained on."""

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 
+from agentguard._base.logs import log_once
 from agentguard._base.settings import settings
 from agentguard._budgets.protocols import Ending, Work
 from agentguard._budgets.scope import current_scope
@@ -12,8 +13,8 @@ from agentguard._history.writer import history_for
 from agentguard._learning.alerts import Alerts
 from agentguard._learning.refresh import Keeper
 from agentguard._learning.shared import Learner, Prediction
-from agentguard._runtime.background import after_fork, log_once
 from agentguard._runtime.loop import Loop, find_loop
+from agentguard._runtime.process import on_fork
 from agentguard._stores.protocol import Store
 from agentguard._stores.urls import default_url, open_store
 
@@ -157,4 +158,4 @@ def _after_fork() -> None:
         ledger.after_fork()
 
 
-after_fork(_after_fork)
+on_fork(in_child=_after_fork)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from agentguard._base.logs import log_once
 from agentguard._budgets.api import remaining
 from agentguard._budgets.protocols import Work
 from agentguard._history.rows import HistoryRow
 from agentguard._predictor.limits import Learned
-from agentguard._runtime.background import log_once
 from agentguard._runtime.loop import find_loop
 
 if TYPE_CHECKING:

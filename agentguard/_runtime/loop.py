@@ -8,9 +8,15 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext, suppress
+from math import inf
 from typing import Any, Protocol
 
 import anyio
+import anyio.lowlevel
+
+
+class Interrupted(BaseException):
+    """What a blocking wait raises when its budget runs out, where an event loop would cancel the task."""
 
 
 class Timer(Protocol):
@@ -23,13 +29,25 @@ class Flag(Protocol):
     def wait(self) -> Awaitable[object]: ...
 
 
+class OpenScope(Protocol):
+    """What the watchdog reads of a budget that is open on a loop."""
+
+    deadline: float
+    detached: bool
+
+    @property
+    def parent(self) -> "OpenScope | None": ...
+    @property
+    def path(self) -> str: ...
+
+
 class Loop:
     """``now`` and ``call_soon`` work from any thread; the rest only on the loop."""
 
     now: Callable[[], float]
     flag: Callable[[], Flag]
     call_at: Callable[[float, Callable[[], object]], Timer]
-    current_task: Callable[[], Any]
+    current_task: Callable[[], object]
     virtual = False
 
     def __init__(self, native: Any) -> None:
@@ -38,11 +56,24 @@ class Loop:
         # The back end's own class: anyio.CancelScope() would detect the back end on every call.
         self.scope: type[anyio.CancelScope] = type(anyio.CancelScope())
         self.cancelled = anyio.get_cancelled_exc_class()
-        self.live: dict[Any, Any] = {}
+        self.live: dict[OpenScope, object] = {}
         """Open budgets and their tasks, oldest first."""
-        self.cleaning_up: set[Any] = set()
+        self.cleaning_up: set[object] = set()
         """Tasks that are late because they wait for clean-up callbacks."""
         self.watched = False
+
+    async def sleep(self, seconds: float) -> None:
+        await anyio.sleep(seconds)
+
+    async def checkpoint(self) -> None:
+        """Let a pending cancellation in, and other tasks run."""
+        await anyio.lowlevel.checkpoint()
+
+    async def wait(self, flag: Flag, seconds: float = inf, *, shielded: bool = False) -> bool:
+        """Wait at most ``seconds`` for ``flag``, and return whether it is set. ``shielded`` outlasts the budget."""
+        with self.scope(deadline=self.now() + seconds, shield=shielded):
+            await flag.wait()
+        return flag.is_set()
 
     def call_soon(self, callback: Callable[..., object], *args: object) -> bool:
         """Returns false if the loop has ended."""

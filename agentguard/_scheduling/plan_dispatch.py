@@ -10,8 +10,7 @@ import anyio.abc
 
 from agentguard._base.errors import BudgetExceeded
 from agentguard._budgets.api import beat, check
-from agentguard._budgets.expiry import nobody_asked_for
-from agentguard._budgets.scope import Scope
+from agentguard._budgets.scope import Scope, nobody_asked_for
 from agentguard._runtime.loop import Timer, running_loop
 from agentguard._scheduling.plan_forecast import Job, Outlook, State
 from agentguard._scheduling.sharing import Shares

@@ -7,7 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 from agentguard._base import checks
 from agentguard._base.checks import Seconds
 from agentguard._budgets.api import remaining
-from agentguard._budgets.scope import Scope, current_scope
+from agentguard._budgets.handle import Budget, scope_of
+from agentguard._budgets.scope import current_scope
 from agentguard._learning import live
 from agentguard._predictor.simulation import Duration, Promise, promise_alone
 from agentguard._steps.attempt import Attempt
@@ -55,25 +56,26 @@ async def promise_scan(
     return outlook.promise()
 
 
-def current_promise(budget: Scope | None = None) -> Promise | None:
+def current_promise(budget: Budget | None = None) -> Promise | None:
     """When the innermost step or named budget will end, or ``budget``, by its history and its reported progress.
 
     None if it has neither.
     """
-    if budget is None and (inner := current_scope()) is not None:
-        budget = next((each for each in inner.lineage() if each.name is not None), inner)
-    if budget is None:
-        return None
-    if not isinstance(budget, Scope):
+    if budget is not None and not isinstance(budget, Budget):
         raise TypeError(f"budget must be what `with budget(...)` gives, not {type(budget).__name__}")
-    if (eta := budget.eta) is not None:
+    scope = current_scope() if budget is None else scope_of(budget)
+    if scope is None:
+        return None
+    if budget is None:
+        scope = next((each for each in scope.lineage() if each.name is not None), scope)
+    if (eta := scope.eta) is not None:
         typical = eta.expected or eta.high / 4
         spread = log(eta.high / typical) / _Z95 if eta.high > typical else 0.0
-        chance = promise_alone(Duration.about("", typical, spread), budget.remaining).chance
-        return Promise(eta.expected, eta.low, eta.high, chance, budget.remaining)
-    attempt = budget.call
-    if not isinstance(attempt, Attempt) or attempt.scope is not budget or attempt.work is None:
+        chance = promise_alone(Duration.about("", typical, spread), scope.remaining).chance
+        return Promise(eta.expected, eta.low, eta.high, chance, scope.remaining)
+    attempt = scope.call
+    if not isinstance(attempt, Attempt) or attempt.scope is not scope or attempt.work is None:
         return None
     if (estimate := live.forecast(attempt.work)) is None:
         return None
-    return promise_alone(Duration.of(attempt.work.task, estimate).after(budget.elapsed), budget.remaining)
+    return promise_alone(Duration.of(attempt.work.task, estimate).after(scope.elapsed), scope.remaining)

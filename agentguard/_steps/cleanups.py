@@ -6,6 +6,7 @@ import anyio
 
 from agentguard._budgets.api import detached
 from agentguard._budgets.context import CallContext, Cleanup
+from agentguard._budgets.handle import scope_of
 from agentguard._runtime.loop import running_loop
 from agentguard._steps.plain import call_hook
 
@@ -35,7 +36,7 @@ async def run_cleanups(name: str, cleanups: list[Cleanup]) -> None:
 
 
 async def _run_one(name: str, cleanup: Cleanup, others: list[Cleanup]) -> None:
-    scope = detached(cleanup.timeout)
+    scope = scope_of(detached(cleanup.timeout))
     # Outside the run: a step that cleans up must run for each attempt, not be replayed.
     scope.call = CallContext()
     scope.call.cleanups = others

@@ -16,9 +16,8 @@ from agentguard._base.checks import Seconds
 from agentguard._base.errors import BudgetExceeded
 from agentguard._budgets.api import beat, check
 from agentguard._budgets.context import NOTHING
-from agentguard._budgets.expiry import nobody_asked_for
 from agentguard._budgets.protocols import Slots
-from agentguard._budgets.scope import Scope, current, current_scope
+from agentguard._budgets.scope import Scope, current, current_scope, nobody_asked_for
 from agentguard._steps.decorator import spec_of
 from agentguard._steps.lanes import Lane, Unstated, require_stated
 from agentguard._steps.options import margin_before

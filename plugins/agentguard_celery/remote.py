@@ -10,7 +10,7 @@ from celery import states
 from celery.backends.base import DisabledBackend
 
 import agentguard as ag
-from agentguard.budgets import current_budget
+from agentguard.budgets import mark_provisional
 from agentguard.steps import options_of
 from agentguard.stores import Store
 from agentguard.stores.codec import KnownTypes
@@ -30,14 +30,12 @@ def remote_step(task: Any, types: KnownTypes, store: Store) -> Any:
     async def call(*args: Any, **kwargs: Any) -> Any:
         delivery = _Delivery(task, store, replies.pack((args, kwargs), types))
         reply = await delivery.reply()
-        scope = current_budget()
-        assert scope is not None and scope.call is not None
         if "error" in reply:
-            if reply["expired"] and (left := scope.remaining) < POLL_SLOWEST:
+            if reply["expired"] and (left := ag.remaining()) < POLL_SLOWEST:
                 await anyio.sleep(left + POLL_SLOWEST)  # It was our own deadline: let the budget that owns it say so.
             raise replies.rebuild(reply)
         if not reply["final"]:
-            scope.call.degrade()
+            mark_provisional()
         return replies.unpack(reply["result"], types)
 
     function = inspect.unwrap(task.run)

@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 from mcp.client import MCPMessage, SendNext
 
-from agentguard.budgets import Budget, beat, current_budget
+from agentguard.budgets import Budget, beat, current_budget, on_heartbeat
 from agentguard_mcp.meta import amount
 
 EVERY = 0.05
@@ -24,9 +24,9 @@ class Relay:
 
     def __init__(self, budget: Budget, report: Callable[[float, float | None], Awaitable[None]]) -> None:
         self.budget, self.report = budget, report
-        budget.on_beat = self._note
+        on_heartbeat(budget, self._note)
 
-    def _note(self, done: float | None, total: float | None, partial: Any) -> None:
+    def _note(self, done: float | None, total: float | None) -> None:
         """Called from any thread."""
         if done is not None:
             self.done = done

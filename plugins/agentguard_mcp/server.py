@@ -12,6 +12,7 @@ from mcp.server.mcpserver.exceptions import ToolError, UnexpectedToolError
 from mcp.types import CallToolResult, TextContent
 
 import agentguard as ag
+from agentguard.budgets import leave_caller
 from agentguard_mcp.meta import seconds_in
 from agentguard_mcp.progress import Relay
 
@@ -63,7 +64,7 @@ class ServerGuard:
         cut_off = False
         try:
             with ag.budget() as budget:
-                budget.call = None  # A server in its caller's process is no part of the caller's step or run.
+                leave_caller(budget)  # A server in its caller's process is no part of the caller's step or run.
                 result = await _with_progress(step, budget, ctx, call_next)
         except ag.BudgetExceeded as error:
             cut_off, result = True, self._timed_out(error, given)

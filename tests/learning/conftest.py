@@ -1,15 +1,15 @@
 import pytest
 
 import agentguard as ag
+from agentguard._base import logs
 from agentguard._learning import load, refresh, retraining
-from agentguard._runtime import background
 from agentguard.stores import open_store
 
 
 @pytest.fixture(autouse=True)
 def fresh_process(own_folder_and_settings, monkeypatch):
     ag.configure(retrain=False)
-    monkeypatch.setattr(background, "_complaints", set())
+    monkeypatch.setattr(logs, "_logged", set())
     monkeypatch.setattr(load, "_queues", {})
     monkeypatch.setattr(load, "_queue", None)
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 import anyio
 
 import agentguard as ag
-from agentguard.budgets import current_budget
+from agentguard._budgets.scope import current_scope
 from agentguard.prediction.history import HistoryRow, history_for
 from agentguard.stores import open_store
 
@@ -24,7 +24,7 @@ def sleeper(name="tool", default=60, timeout=None, **options):
 
     @ag.step(name=name, timeout=timeout or ag.learned(default), **options)
     async def tool(seconds, **hints):
-        limit = current_budget().seconds
+        limit = current_scope().seconds
         await anyio.sleep(seconds)
         return limit
 

@@ -100,7 +100,8 @@ SERVER = """
     from agentguard._budgets.protocols import Work
     from agentguard._learning import live
 
-    live.retraining.WARM_UP, live.keeper.TICK, live.keeper._REST = 0, 0.05, 0
+    from agentguard._learning import refresh, retraining
+    retraining.WARM_UP, refresh.TICK, refresh._REST = 0, 0.05, 0
     children = set()
     while True:
         estimate = live.forecast(Work("render", features={"pages": 0}))
@@ -171,7 +172,8 @@ def test_an_update_names_the_missing_extra_and_profiles_go_on(store):
         sys.modules["lightgbm"] = None
         from agentguard._learning import live
         update = live.update_model()
-        print(update.outcome, update.state.tier("render"), live.retraining.can_train(), update)
+        from agentguard._learning.retraining import can_train
+        print(update.outcome, update.state.tier("render"), can_train(), update)
     """)
     assert done.stdout.startswith("missing_extra profile False") and ".[train]" in done.stdout
 

@@ -5,7 +5,7 @@ import anyio
 import pytest
 
 import agentguard as ag
-from agentguard.budgets import current_budget
+from agentguard._budgets.scope import current_scope
 from agentguard.testing import run
 from tests.learning.helpers import HANG, around, call_each, rows, sleeper, warm
 
@@ -147,7 +147,7 @@ def test_slow_sub_steps_extend_the_stage_around_them(timeout):
 
     @ag.step(timeout=ag.learned(100))
     async def stage(pace):
-        limit = current_budget().seconds
+        limit = current_scope().seconds
         for _ in range(10):
             await part(pace)
         return limit
@@ -166,7 +166,7 @@ def test_sub_steps_at_their_usual_pace_do_not_keep_an_endless_loop_alive():
     async def stage(parts):
         for _ in range(parts):
             await part(1)
-        return current_budget().seconds
+        return current_scope().seconds
 
     async def main():
         await call_each(stage, [10] * 150)

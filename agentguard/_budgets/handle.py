@@ -1,0 +1,87 @@
+"""``Budget``: what users see of a scope."""
+
+from types import TracebackType
+from typing import Self
+
+from agentguard._budgets.protocols import Eta
+from agentguard._budgets.scope import Scope, current_scope
+from agentguard._budgets.timings import Timing
+
+
+class Budget:
+    """A block with a deadline, as ``budget()`` and ``detached()`` return it. Enter it with ``with`` or ``async with``.
+
+    Its attributes can be read inside the block and after it, from any thread.
+    """
+
+    __slots__ = ("__weakref__", "_scope")
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    @property
+    def remaining(self) -> float:
+        """The seconds until its deadline, never below zero. ``math.inf`` if it has none."""
+        return self._scope.remaining
+
+    @property
+    def elapsed(self) -> float:
+        """The seconds since it was entered, or that it took once it has ended."""
+        return self._scope.elapsed
+
+    @property
+    def expired(self) -> bool:
+        """Whether its time ran out before the block ended."""
+        return self._scope.expired
+
+    @property
+    def path(self) -> str:
+        """Its name, after those of the budgets and steps around it: ``"audit/scan"``."""
+        return self._scope.path
+
+    @property
+    def eta(self) -> Eta | None:
+        """When the work should end, from its history and the progress that it has reported. None without either."""
+        return self._scope.eta
+
+    @property
+    def timings(self) -> Timing:
+        """Where its time went: a tree of the named budgets and steps that have ended inside it."""
+        return self._scope.timings
+
+    def __enter__(self) -> Self:
+        self._scope.__enter__()
+        return self
+
+    def __exit__(
+        self, exc_type: type[BaseException] | None, exc: BaseException | None, traceback: TracebackType | None
+    ) -> bool | None:
+        return self._scope.__exit__(exc_type, exc, traceback)
+
+    async def __aenter__(self) -> Self:
+        await self._scope.__aenter__()
+        return self
+
+    async def __aexit__(
+        self, exc_type: type[BaseException] | None, exc: BaseException | None, traceback: TracebackType | None
+    ) -> bool | None:
+        return await self._scope.__aexit__(exc_type, exc, traceback)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Budget) and other._scope is self._scope
+
+    def __hash__(self) -> int:
+        return hash(self._scope)
+
+    def __repr__(self) -> str:
+        return f"<Budget {self.path!r} remaining={self.remaining:.3f}>"
+
+
+def scope_of(budget: Budget) -> Scope:
+    return budget._scope
+
+
+def current_budget() -> Budget | None:
+    """The innermost budget or step attempt that the caller is in, or None outside any."""
+    scope = current_scope()
+    return None if scope is None else Budget(scope)
