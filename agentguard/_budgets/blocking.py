@@ -1,4 +1,4 @@
-"""Blocking waits that end with the current budget, where no cancel scope can end them."""
+"""Blocking waits that end with a budget, where no cancel scope can end them."""
 
 import math
 import socket
@@ -8,9 +8,10 @@ from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from agentguard._budgets.scope import Scope
+from agentguard._runtime.process import start_thread
 
 T = TypeVar("T")
 
@@ -21,47 +22,56 @@ LONGEST = 86_400.0
 _SHORTEST = 1e-4  # Zero would make a socket non-blocking.
 
 
-def spent(budget: Scope) -> Scope | None:
-    """The budget whose time is up, if any is."""
-    if budget.until_expiry() > 0:
-        return None
-    if budget.expired_scope() is None:
-        # An idle timer is due, but its loop has not run it. We may be what blocks that loop.
-        for outer in budget.lineage():
-            if outer.idle is not None and outer.ended is None and outer.now() >= outer.last_beat + outer.idle:
-                outer.expire("idle")
-    return budget.expired_scope()
+def expired_scope(scope: Scope) -> Scope | None:
+    """The scope whose time is up, if any is. Cheap while time is left."""
+    return None if scope.until_expiry() > 0 else scope.expired_scope()
 
 
-def capped(budget: Scope, timeout: float | None) -> float:
+def capped_timeout(scope: Scope, timeout: float | None) -> float:
     """A timeout for a wait that cannot be taken up again."""
-    return max(_SHORTEST, min(LONGEST if timeout is None else timeout, budget.remaining))
+    return max(_SHORTEST, min(LONGEST if timeout is None else timeout, scope.remaining))
 
 
-def patiently(budget: Scope, timeout: float | None, attempt: Callable[[float], T], timed_out: type[Exception]) -> T:
-    """Call ``attempt(seconds)`` until it stops raising ``timed_out``, or ``timeout`` or the budget has run out."""
+def wait_until_expiry(
+    scope: Scope, timeout: float | None, attempt: Callable[[float], T], timed_out: type[Exception]
+) -> T:
+    """Call ``attempt(seconds)`` until it stops raising ``timed_out``, or ``timeout`` or the scope has run out."""
     give_up_at = math.inf if timeout is None else time.monotonic() + timeout
     while True:
-        began, seconds = budget.now(), budget.until_expiry()
-        if seconds <= 0 and spent(budget):
+        began, seconds = scope.now(), scope.until_expiry()
+        if seconds <= 0 and scope.expired_scope():
             raise timed_out("timed out")
-        seconds = min(seconds, POLL_SECONDS if budget.reschedulable else LONGEST)
+        seconds = min(seconds, POLL_SECONDS if scope.reschedulable else LONGEST)
         own = give_up_at - time.monotonic()
         try:
             return attempt(max(_SHORTEST, min(seconds, own)))
         except timed_out:
             if own <= seconds:
                 raise
-            if budget.loop is not None and budget.loop.virtual and budget.now() == began:
-                budget.limiting_scope().expire()  # A virtual clock stands still while its own thread is blocked.
+            if scope.loop is not None and scope.loop.virtual and scope.now() == began:
+                scope.limiting_scope().expire()  # A virtual clock stands still while its own thread is blocked.
 
 
-def aside(budget: Scope, call: Callable[[], Any], timed_out: type[Exception], sock: socket.socket | None = None) -> Any:
+def wait_for_event(scope: Scope | None, event: threading.Event, seconds: float = LONGEST) -> bool:
+    """Wait at most ``seconds``, and return whether the event is set. Raises the scope's error if its time runs out."""
+    give_up_at = time.monotonic() + seconds
+    while (left := give_up_at - time.monotonic()) > 0 and not event.is_set():
+        if scope is not None:
+            if (blamed := expired_scope(scope)) is not None:
+                raise blamed.error()
+            left = min(left, scope.until_expiry(), POLL_SECONDS if scope.reschedulable else LONGEST)
+        event.wait(left)
+    return event.is_set()
+
+
+def call_in_thread(
+    scope: Scope, call: Callable[[], T], timed_out: type[Exception], sock: socket.socket | None = None
+) -> T:
     """Make a call that cannot be taken up again in a thread. It returns a connection or ``None``.
 
-    If the budget runs out, ``sock`` is shut down to end the call. Without one, the call is left to end by itself.
+    If the scope runs out, ``sock`` is shut down to end the call. Without one, the call is left to end by itself.
     """
-    outcome: Future[Any] = Future()
+    outcome: Future[T] = Future()
 
     def run() -> None:
         try:
@@ -75,9 +85,9 @@ def aside(budget: Scope, call: Callable[[], Any], timed_out: type[Exception], so
 
     # A copy, because a TLS handshake takes the descriptor away from the socket object.
     with nullcontext() if sock is None else socket.fromfd(sock.fileno(), sock.family, sock.type) as copy:
-        threading.Thread(target=run, name="agentguard-connect", daemon=True).start()
+        start_thread("connect", run)
         try:
-            patiently(budget, None, wait, timed_out)
+            wait_until_expiry(scope, None, wait, timed_out)
         except BaseException:
             outcome.add_done_callback(_close_result)
             if copy is not None:
@@ -89,6 +99,6 @@ def aside(budget: Scope, call: Callable[[], Any], timed_out: type[Exception], so
     return outcome.result()
 
 
-def _close_result(outcome: Future[Any]) -> None:
-    if outcome.exception() is None and outcome.result() is not None:
-        outcome.result().close()
+def _close_result(outcome: Future[T]) -> None:
+    if outcome.exception() is None and (close := getattr(outcome.result(), "close", None)):
+        close()

@@ -5,7 +5,7 @@ from typing import Any
 
 from agentguard._base.errors import BudgetExceeded
 from agentguard._budgets.api import beat
-from agentguard._budgets.blocking import spent
+from agentguard._budgets.blocking import expired_scope
 from agentguard._budgets.scope import Scope, current_scope
 from agentguard._http import headers, llm_sdks
 from agentguard._http.httpcore_patches import Pool
@@ -37,7 +37,7 @@ class Exchange:
             self.extensions[_STAMPED] = tuple(added)
 
     def check(self, budget: Scope) -> None:
-        if (blamed := spent(budget)) is not None:
+        if (blamed := expired_scope(budget)) is not None:
             raise llm_sdks.final_expiry(self.request, blamed.error())
 
     def answered(self, response: Any) -> None:
@@ -59,7 +59,7 @@ class Exchange:
         self.recover()
         if budget is None or not isinstance(error, self.library.TransportError | BudgetExceeded):
             return
-        if (blamed := spent(budget)) is not None:
+        if (blamed := expired_scope(budget)) is not None:
             raise llm_sdks.final_expiry(self.request, blamed.error()) from error
         if isinstance(error, BudgetExceeded):
             final: Exception | None = llm_sdks.final_expiry(self.request, error)

@@ -6,6 +6,10 @@ import time
 from collections.abc import Mapping
 
 TIMEOUT = "agentguard-timeout-ms"
+SHOULD_RETRY = "x-should-retry"
+NO_TIME_TO_RETRY = "agentguard-no-time-to-retry"
+"""On a response whose ``x-should-retry`` we set ourselves, so that it is not taken for the provider's word."""
+FORBID_RETRY = {SHOULD_RETRY: "false", NO_TIME_TO_RETRY: "true"}
 
 _MILLISECONDS = re.compile(rb"[0-9]{1,15}")
 _GRPC = re.compile(rb"([0-9]{1,8})([HMSmun])")
@@ -40,8 +44,6 @@ DEADLINE_READERS = {
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
     """The seconds that a response asks us to wait, if it does."""
-    from email.utils import mktime_tz, parsedate_tz
-
     for name, unit in (("retry-after-ms", 1e-3), ("retry-after", 1.0)):
         try:
             seconds = float(headers.get(name, "")) * unit
@@ -49,8 +51,12 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
             continue
         if seconds >= 0:
             return seconds
+    if "retry-after" not in headers:
+        return None
+    from email.utils import mktime_tz, parsedate_tz  # noqa: PLC0415, RUF100 (slow to import)
+
     try:
-        date = parsedate_tz(headers.get("retry-after", ""))
+        date = parsedate_tz(headers["retry-after"])
         return None if date is None else max(0.0, mktime_tz(date) - time.time())
     except (ValueError, OverflowError):
         return None

@@ -10,10 +10,9 @@ from typing import Any
 
 from agentguard._base.errors import BudgetExceeded
 from agentguard._budgets.scope import Scope
-from agentguard._http.headers import retry_after
+from agentguard._http.headers import FORBID_RETRY, SHOULD_RETRY, retry_after
 
 _RETRIES_TAKEN = "x-stainless-retry-count"
-_SHOULD_RETRY = "x-should-retry"
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 8.0
 
 
@@ -27,8 +26,10 @@ def _retry_would_be_late(request: Any, budget: Scope, asked_wait: float | None =
 
 def forbid_late_retry(request: Any, response: Any, budget: Scope) -> None:
     """Mark an error response as final if the wait before the next attempt does not fit."""
+    if response.headers.get(SHOULD_RETRY) == "false":
+        return
     if _RETRIES_TAKEN in request.headers and _retry_would_be_late(request, budget, retry_after(response.headers)):
-        response.headers[_SHOULD_RETRY] = "false"
+        response.headers.update(FORBID_RETRY)
 
 
 def _sdk(request: Any) -> Any:
@@ -62,7 +63,7 @@ def final_failure(request: Any, error: Exception, budget: Scope, library: Any) -
     if sdk.__name__ == "anthropic":
         # It retries every connection error, unless that is also a status error whose response forbids it.
         message, final = str(final), Exception.__new__(_anthropic_failure(sdk, kind))
-        response = library.Response(503, headers={_SHOULD_RETRY: "false"}, request=request)
+        response = library.Response(503, headers=FORBID_RETRY, request=request)
         template = sdk.APIStatusError(message, response=response, body=None)
         final.args = template.args
         vars(final).update(vars(template))

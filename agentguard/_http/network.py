@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 
 from agentguard._budgets.api import beat
-from agentguard._budgets.blocking import aside, capped, patiently, spent
+from agentguard._budgets.blocking import call_in_thread, capped_timeout, expired_scope, wait_until_expiry
 from agentguard._budgets.scope import Scope, current_scope
 
 UPLOAD_PIECE = 256 * 1024
@@ -44,12 +44,12 @@ class SyncBackend(Proxy):
         if budget is None:
             return SyncStream(connect(timeout=timeout), self.core)
         while True:
-            seconds = capped(budget, timeout)
+            seconds = capped_timeout(budget, timeout)
             try:
                 # In a thread, because a name lookup takes no timeout and each address gets a whole one.
-                return SyncStream(aside(budget, partial(connect, timeout=seconds), timed_out), self.core)
+                return SyncStream(call_in_thread(budget, partial(connect, timeout=seconds), timed_out), self.core)
             except timed_out:
-                if seconds == timeout or spent(budget) or not budget.reschedulable:
+                if seconds == timeout or expired_scope(budget) or not budget.reschedulable:
                     raise
 
     def sleep(self, seconds: float) -> None:
@@ -70,14 +70,14 @@ class SyncStream(Proxy):
         budget = current_scope()
         if budget is None:
             return self.inner.read(max_bytes, timeout)
-        return patiently(budget, timeout, partial(self.inner.read, max_bytes), self.core.ReadTimeout)
+        return wait_until_expiry(budget, timeout, partial(self.inner.read, max_bytes), self.core.ReadTimeout)
 
     def write(self, buffer: bytes, timeout: float | None = None) -> None:
         budget = current_scope()
         if budget is None or not buffer:
             self.inner.write(buffer, timeout)
         elif (sock := self.get_extra_info("socket")) is None or self.tls_layers > 1:
-            aside(budget, partial(self.inner.write, buffer, timeout), self.core.WriteTimeout, sock)
+            call_in_thread(budget, partial(self.inner.write, buffer, timeout), self.core.WriteTimeout, sock)
         else:
             self._send_all(budget, sock, memoryview(buffer), timeout)
 
@@ -89,7 +89,7 @@ class SyncStream(Proxy):
             return sock.send(unsent[:UPLOAD_PIECE])
 
         try:
-            while unsent := unsent[patiently(budget, timeout, send, TimeoutError) :]:
+            while unsent := unsent[wait_until_expiry(budget, timeout, send, TimeoutError) :]:
                 beat(budget)
         except TimeoutError as error:
             raise self.core.WriteTimeout(error) from error
@@ -102,7 +102,7 @@ class SyncStream(Proxy):
         if budget is None:
             secure = shake_hands()
         else:
-            secure = aside(budget, shake_hands, self.core.ConnectTimeout, self.get_extra_info("socket"))
+            secure = call_in_thread(budget, shake_hands, self.core.ConnectTimeout, self.get_extra_info("socket"))
         return SyncStream(secure, self.core, self.tls_layers + 1)
 
 

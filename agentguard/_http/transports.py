@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 
 from agentguard._budgets.api import beat
-from agentguard._budgets.blocking import capped, patiently
+from agentguard._budgets.blocking import capped_timeout, wait_until_expiry
 from agentguard._budgets.scope import Scope, current, current_scope
 from agentguard._http.exchange import Exchange
 from agentguard._http.httpcore_patches import adopt_pools
@@ -41,7 +41,7 @@ class SyncTransport(_Transport):
             else:
                 timeouts = request.extensions.get("timeout", {})
                 attempt = partial(self._attempt, exchange, budget, timeouts)
-                response = patiently(budget, timeouts.get("pool"), attempt, self.library.PoolTimeout)
+                response = wait_until_expiry(budget, timeouts.get("pool"), attempt, self.library.PoolTimeout)
         except BaseException as error:
             exchange.fail(error, budget)
             raise
@@ -53,7 +53,7 @@ class SyncTransport(_Transport):
     def _attempt(self, exchange: Exchange, budget: Scope, timeouts: dict[str, Any], seconds: float) -> Any:
         limits = {**timeouts, "pool": seconds}
         if not self.pools:  # Its sockets are out of our reach, so timeouts are all we have.
-            limits |= {name: capped(budget, timeouts.get(name)) for name in ("connect", "read", "write")}
+            limits |= {name: capped_timeout(budget, timeouts.get(name)) for name in ("connect", "read", "write")}
         sent = exchange.request.extensions = {**exchange.extensions, "timeout": limits}
         try:
             return self.inner.handle_request(exchange.request)

@@ -1,18 +1,30 @@
 """Stops calling a tool while it keeps failing."""
 
+import time
 from collections.abc import Callable
 
 from agentguard._base import checks
 from agentguard._base.checks import Seconds
 from agentguard._base.errors import BreakerOpen
+from agentguard._runtime.loop import find_loop
 from agentguard._telemetry.events import BreakerChanged, emit
 
 
-class Breaker:
-    """Opens after ``failures`` calls in a row time out or exhaust their retries.
+def shared_clock() -> Callable[[], float]:
+    """The clock for state that outlives an event loop. Each real loop has a time of its own, so it is the process's."""
+    loop = find_loop()
+    return loop.now if loop is not None and loop.virtual else time.monotonic
 
-    While it is open, calls go straight to the fallback, and one every ``recovery`` seconds is let through as a probe.
-    Steps that use the same service can share one.
+
+class Breaker:
+    """Stops calling a service that keeps failing. Steps that use the same service can share one.
+
+    While it is open, calls go straight to the fallback, or raise ``BreakerOpen``. It holds across threads and event
+    loops.
+
+    Args:
+        failures: How many calls in a row must time out or exhaust their retries for it to open.
+        recovery: The seconds between the probes that an open breaker lets through. One that is answered closes it.
     """
 
     def __init__(self, *, failures: int = 5, recovery: Seconds = 30) -> None:
@@ -20,32 +32,37 @@ class Breaker:
         self.recovery = checks.positive_seconds("recovery", recovery)
         self._streak = 0
         self._next_probe = 0.0
-        self._now: Callable[[], float] | None = None
+        self._clock: Callable[[], float] | None = None
 
     @property
     def is_open(self) -> bool:
+        """Whether calls are being refused."""
         return self._streak >= self.failures
 
-    def admit(self, name: str, now: Callable[[], float]) -> None:
+    def admit(self, name: str, _: object = None) -> None:
+        """Let a call of the step ``name`` go ahead, or raise ``BreakerOpen``."""
         if not self.is_open:
             return
-        if now == self._now and (wait := self._next_probe - now()) > 0:
+        clock = shared_clock()
+        if clock == self._clock and (wait := self._next_probe - clock()) > 0:
             raise BreakerOpen(
                 f"step {name!r} was not called: its last {self._streak} calls failed; the next probe is in {wait:.3g} s"
             )
-        self._hold_until_probe(now)
+        self._hold_until_probe(clock)
 
-    def _hold_until_probe(self, now: Callable[[], float]) -> None:
-        self._now, self._next_probe = now, now() + self.recovery
+    def _hold_until_probe(self, clock: Callable[[], float]) -> None:
+        self._clock, self._next_probe = clock, clock() + self.recovery
 
     def answered(self, path: str) -> None:
+        """Note that the call at ``path`` got an answer."""
         if self.is_open:
             emit(BreakerChanged(path, open=False))
         self._streak = 0
 
-    def failed(self, path: str, now: Callable[[], float]) -> None:
+    def failed(self, path: str, _: object = None) -> None:
+        """Note that the call at ``path`` got no answer."""
         self._streak += 1
         if self.is_open:
-            self._hold_until_probe(now)
+            self._hold_until_probe(shared_clock())
         if self._streak == self.failures:
             emit(BreakerChanged(path, open=True))

@@ -1,9 +1,8 @@
 """Runs the callbacks that ``cleanup()`` registered."""
 
-import logging
+from math import inf
 
-import anyio
-
+from agentguard._base.logs import describe, log
 from agentguard._budgets.api import detached
 from agentguard._budgets.context import CallContext, Cleanup
 from agentguard._budgets.handle import scope_of
@@ -11,26 +10,32 @@ from agentguard._runtime.loop import running_loop
 from agentguard._steps.plain import call_hook
 
 
-async def run_cleanups(name: str, cleanups: list[Cleanup]) -> None:
-    """Run them in a task of their own: ``task.cancel()`` passes through a shield, and ``gather`` repeats it."""
-    clock = running_loop()
-    done, caller = clock.flag(), clock.current_task()
+async def run_cleanups(name: str, cleanups: list[Cleanup], patience: float = inf) -> None:
+    """Run them in a task of their own: ``task.cancel()`` passes through a shield, and ``gather`` repeats it.
+
+    The caller waits at most ``patience`` seconds. After that they go on behind it, and the loop's end waits for them.
+    """
+    loop = running_loop()
+    done, caller = loop.flag(), loop.current_task()
 
     async def run_all() -> None:
         while cleanups:
             await _run_one(name, cleanups.pop(), cleanups)
-        clock.cleaning_up.discard(caller)
         done.set()
 
-    clock.cleaning_up.add(caller)
-    clock.spawn(run_all)
+    loop.cleaning_up.add(caller)
+    loop.spawn(run_all)
+    give_up = loop.now() + patience
     interruption: BaseException | None = None
-    with anyio.CancelScope(shield=True):
-        while not done.is_set():
+    try:
+        while True:
             try:
-                await done.wait()
-            except clock.cancelled as error:
+                await loop.wait(done, give_up - loop.now(), shielded=True)
+                break
+            except loop.cancelled as error:
                 interruption = error
+    finally:
+        loop.cleaning_up.discard(caller)
     if interruption is not None:
         raise interruption
 
@@ -43,5 +48,5 @@ async def _run_one(name: str, cleanup: Cleanup, others: list[Cleanup]) -> None:
     try:
         with scope:
             await call_hook(cleanup.callback, *cleanup.args)
-    except BaseException:
-        logging.getLogger("agentguard").exception("a clean-up of step %r failed", name)
+    except BaseException as error:
+        log.error("a clean-up of step %r failed: %s", name, describe(error))

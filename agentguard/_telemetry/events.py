@@ -8,9 +8,8 @@ from typing import ClassVar
 
 from agentguard._base import checks
 from agentguard._base.errors import Reason
+from agentguard._base.logs import describe, log
 from agentguard._telemetry import metrics, spans
-
-log = logging.getLogger("agentguard")
 
 
 @dataclass(frozen=True, slots=True)
@@ -211,5 +210,5 @@ def emit(event: Event) -> None:
     for subscription in list(_subscriptions):
         try:
             subscription.callback(event)
-        except Exception:
-            log.exception("a subscriber failed on a %s event", event.kind)
+        except Exception as error:
+            log.error("a subscriber failed on a %s event: %s", event.kind, describe(error))

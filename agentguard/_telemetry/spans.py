@@ -1,8 +1,10 @@
 """Spans on the global tracer provider. While there is none, nothing is made and OpenTelemetry is not imported."""
 
+import importlib
 import sys
 import time
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from agentguard._telemetry import conventions as names
@@ -19,9 +21,8 @@ _modules = sys.modules
 
 def _load() -> None:
     global _trace, _context
-    from opentelemetry import context, trace
-
-    _context, _trace = context, trace
+    _context = importlib.import_module("opentelemetry.context")
+    _trace = importlib.import_module("opentelemetry.trace")
 
 
 def recording() -> bool:
@@ -93,32 +94,57 @@ def tool_attributes(name: str) -> Attributes:
     return {names.OPERATION: names.TOOL_OPERATION, names.TOOL_NAME: name}
 
 
+@cache
 def _propagator() -> Any:
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
-    return TraceContextTextMapPropagator()
+    return importlib.import_module("opentelemetry.trace.propagation.tracecontext").TraceContextTextMapPropagator()
 
 
 def trace_headers() -> dict[str, str]:
-    """The current span as ``traceparent`` and ``tracestate``; empty if there is none."""
+    """The current span as ``traceparent`` and ``tracestate``, for a process or worker of your own.
+
+    Returns:
+        The headers, or an empty dict if there is no current span.
+    """
     headers: dict[str, str] = {}
     if "opentelemetry.trace" in _modules:
         _propagator().inject(headers)
     return headers
 
 
+def request_headers(*, trusted: bool) -> dict[str, str]:
+    """What ``OTEL_PROPAGATORS`` sends. ``tracestate`` and baggage hold users' data, so others get only the ids."""
+    headers: dict[str, str] = {}
+    if "opentelemetry.trace" in _modules:
+        _global_propagation().inject(headers)
+    return headers if trusted else {name: value for name, value in headers.items() if name == "traceparent"}
+
+
+@cache
+def _global_propagation() -> Any:
+    return importlib.import_module("opentelemetry.propagate")
+
+
 class continue_trace:
-    """Make the span in ``traceparent`` and ``tracestate`` current inside a block, unless one already is."""
+    """Make a caller's span and baggage current inside a ``with`` block, unless a span already is.
+
+    Args:
+        headers: ``traceparent``, and optionally ``tracestate`` and ``baggage``, under lower-case names.
+    """
 
     def __init__(self, headers: Mapping[str, str]) -> None:
         self._headers = headers
         self._token: object = None
 
     def __enter__(self) -> None:
-        if "traceparent" in self._headers:
+        headers = self._headers
+        if "traceparent" in headers or "baggage" in headers:
             _load()
             if not _trace.get_current_span().get_span_context().is_valid:
-                self._token = _context.attach(_propagator().extract(self._headers, _context.get_current()))
+                context = _propagator().extract(headers, _context.get_current())
+                if "baggage" in headers:
+                    baggage = importlib.import_module("opentelemetry.baggage.propagation")
+                    context = baggage.W3CBaggagePropagator().extract(headers, context)
+                self._token = _context.attach(context)
 
     def __exit__(self, *exc_info: object) -> None:
         if self._token is not None:

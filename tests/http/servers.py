@@ -166,7 +166,8 @@ class Handler(BaseHTTPRequestHandler):
             self.serve(turn, body_read=True)
         else:
             status, headers, body = turn
-            self.answer(status, {"content-type": "application/json", **headers}, json.dumps(body).encode())
+            body = body if isinstance(body, bytes) else json.dumps(body).encode()
+            self.answer(status, {"content-type": "application/json", **headers}, body)
 
 
 class Server(socketserver.ThreadingTCPServer):

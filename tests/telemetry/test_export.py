@@ -116,3 +116,34 @@ def test_metrics_count_what_happened_under_a_bounded_set_of_labels(collector):
 def test_a_bad_endpoint_is_refused():
     with pytest.raises(ValueError, match="endpoint"):
         ag.export_traces("localhost:4318")
+
+
+@pytest.mark.parametrize(
+    ("variables", "spans", "metrics", "printed"),
+    [
+        ({"TRACES_EXPORTER": "None", "METRICS_EXPORTER": "console, OTLP"}, False, True, True),
+        ({"TRACES_EXPORTER": "console"}, False, False, True),
+        ({"TRACES_EXPORTER": "zipkin"}, False, False, False),
+        ({"TRACES_EXPORTER": "typo", "EXPORTER_OTLP_PROTOCOL": "http/json"}, True, False, False),
+        ({"METRICS_EXPORTER": "none", "EXPORTER_OTLP_METRICS_ENDPOINT": "{url}/v1/metrics"}, True, False, False),
+        ({"SDK_DISABLED": "TRUE", "METRICS_EXPORTER": "otlp"}, False, False, False),
+        (
+            dict.fromkeys(
+                [
+                    f"EXPORTER_OTLP_{name}"
+                    for name in ("PROTOCOL", "TRACES_ENDPOINT", "METRICS_ENDPOINT", "TIMEOUT", "COMPRESSION")
+                ]
+                + ["TRACES_EXPORTER", "TRACES_SAMPLER", "BSP_MAX_QUEUE_SIZE", "PROPAGATORS"],
+                "",
+            ),
+            True,
+            False,
+            False,
+        ),
+    ],
+)
+def test_the_standard_variables_follow_the_specification(collector, monkeypatch, variables, spans, metrics, printed):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"OTEL_{name}", value.format(url=collector.url))
+    code, output = run_script(SCAN, 30, 0)
+    assert (code, bool(collector.spans), bool(collector.metrics), "{" in output) == (0, spans, metrics, printed)
