@@ -18,14 +18,15 @@ def beat(budget: Budget, done: float | None = None, total: float | None = None) 
     api.beat(scope_of(budget), done, total)
 
 
-def on_heartbeat(budget: Budget, listener: Callable[[float | None, float | None], object]) -> None:
+def on_heartbeat(budget: Budget, listener: Callable[[float | None, float | None, object], object]) -> None:
     """Hear every heartbeat inside a budget. A budget has one listener.
 
     Args:
         budget: The budget to listen to.
-        listener: Called with the heartbeat's ``done`` and ``total``, in the thread that gave it. It must be quick.
+        listener: Called with the heartbeat's ``done``, ``total`` and ``partial`` (``NOTHING`` if it has none), in the
+            thread that gave it. It must be quick.
     """
-    scope_of(budget).on_beat = lambda done, total, partial: listener(done, total)
+    scope_of(budget).on_beat = listener
 
 
 def cancellable() -> Budget:

@@ -66,5 +66,5 @@ def expires(seconds=0.15, reason="deadline", **options):
     with pytest.raises(ag.BudgetExceeded) as caught, ag.budget(seconds, name="call", **options) as budget:
         yield budget
     assert (caught.value.path, caught.value.reason) == ("call", reason)
-    assert budget.outcome == "timeout"
+    assert budget.timings.cut == 1
     assert caught.value.limit - 0.01 <= time.monotonic() - began < PATIENCE

@@ -382,7 +382,7 @@ def test_the_carried_deadline_surfaces_as_the_real_budgets_expiry(every_loop):
         await tools.pid()
         with ag.budget(0.3, optional=True) as scope:
             await call(spin)
-        return scope.outcome
+        return "timeout" if scope.timings.cut else "ok"
 
     assert every_loop(main) == "timeout"
 
