@@ -140,6 +140,12 @@ def is_model(cls: type) -> bool:
     return pydantic is not None and issubclass(cls, getattr(pydantic, "BaseModel", ()))
 
 
+def generic_parts(cls: type) -> tuple[type | None, tuple[Any, ...]]:
+    """``Box`` and ``(int,)`` for the class that pydantic makes of ``Box[int]``."""
+    metadata = vars(cls).get("__pydantic_generic_metadata__") or {}
+    return metadata.get("origin"), metadata.get("args", ())
+
+
 def inside(annotation: Any, scope: Scope) -> Iterator[tuple[Any, Scope]]:
     """The annotations that one is made of."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)

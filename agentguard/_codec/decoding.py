@@ -7,15 +7,20 @@ from typing import Any
 from msgpack import unpackb
 
 from agentguard._base.errors import CheckpointError, CorruptData
-from agentguard._codec import forms, known
+from agentguard._codec import forms, generics, instances, known
 from agentguard._codec.known import KnownTypes
 
 
 def decode(data: bytes, types: KnownTypes | None = None) -> Any:
     """Return the value that ``encode`` was given.
 
-    Raises ``CorruptData`` for bytes that make no sense, and ``CheckpointError`` for a class that is unknown or has
-    changed too much. Damage that leaves another valid value is caught by ``unseal``.
+    Args:
+        data: What ``encode`` returned. Damage that leaves another valid value is caught only by ``unseal``.
+        types: The classes that the value may be made of, besides the registered ones.
+
+    Raises:
+        CorruptData: The bytes make no sense.
+        CheckpointError: A class is unknown, or has changed too much.
     """
     try:
         if data[:1] != forms.TAGGED:
@@ -41,7 +46,7 @@ class _Raising:
     def __init__(self, types: KnownTypes | None) -> None:
         self._types = types
         self._unused_tags = 0
-        self._builders: dict[tuple[str, str], Callable[..., Any]] = {}
+        self._builders: dict[tuple[str, str, str | None], Callable[..., Any]] = {}
 
     def unpack(self, data: memoryview) -> Any:
         value = unpackb(
@@ -65,15 +70,16 @@ class _Raising:
             return items
         self._unused_tags -= 1
         tag, *parts = items
-        return self._instance(*parts) if tag == forms.INSTANCE else _builder(tag)(*parts)
+        if tag == forms.INSTANCE:
+            return self._instance(None, *parts)
+        return self._instance(*parts) if tag == forms.GENERIC else _builder(tag)(*parts)
 
-    def _instance(self, name: str, kind: str, *parts: Any) -> Any:
-        build = self._builders.get((name, kind))
+    def _instance(self, arguments: list[object] | None, name: str, kind: str, *parts: Any) -> Any:
+        key = name, kind, repr(arguments) if arguments else None
+        build = self._builders.get(key)
         if build is None:
-            from agentguard._codec import instances
-
             cls = known.find(name, self._types)
-            layout = instances.layout_of(cls) if cls is not None else None
+            layout = None if cls is None else instances.layout_of(generics.with_arguments(cls, arguments, self._types))
             if layout is None:
                 raise CheckpointError(
                     f"a saved value is of the class {known.shown(name)}, which is not known here: "
@@ -81,7 +87,7 @@ class _Raising:
                 )
             if layout.kind != kind:
                 raise layout.changed(f"it was of the kind {kind!r} and is now of the kind {layout.kind!r}")
-            build = self._builders[name, kind] = layout.build
+            build = self._builders[key] = layout.build
         return build(*parts)
 
 

@@ -17,7 +17,7 @@ from agentguard._base.errors import CheckpointError
 TAGGED = b"\xc1"  # The one byte that msgpack never uses.
 VERSION = b"\x01"
 
-INTEGER, DICT, SET, FROZENSET, INSTANCE, ARRAY, NUMPY_SCALAR = range(7)
+INTEGER, DICT, SET, FROZENSET, INSTANCE, ARRAY, NUMPY_SCALAR, GENERIC = range(8)
 
 
 class Unsupported(Exception):
@@ -158,7 +158,7 @@ FORMS = (
     Form(75, "ipaddress", "IPv6Interface", _text),
 )
 
-_BY_NAME = {form.name: form for form in FORMS}
+BY_NAME = {form.name: form for form in FORMS}
 _BY_TAG = {form.tag: form for form in FORMS}
 _by_class: dict[type, Form] = {}
 
@@ -166,7 +166,7 @@ _by_class: dict[type, Form] = {}
 def form_of(cls: type) -> Form | None:
     form = _by_class.get(cls)
     if form is None:
-        form = _BY_NAME.get(cls.__name__)
+        form = BY_NAME.get(cls.__name__)
         if form is None or getattr(sys.modules.get(form.module), form.name, None) is not cls:
             return None
         _by_class[cls] = form

@@ -4,14 +4,12 @@ import functools
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any, ForwardRef, NamedTuple, TypeVar, overload
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ForwardRef, NamedTuple
 
-from agentguard._base import checks
 from agentguard._base.stored_names import stored_module
+from agentguard._codec import annotations
 from agentguard._codec.forms import form_of
-
-T = TypeVar("T")
 
 _MAIN = ("__main__", "__mp_main__")
 _FROM_SCRIPT = "*"
@@ -57,21 +55,40 @@ def shown(name: str) -> str:
 
 
 class KnownTypes:
-    """The classes that one function's values may be made of, besides the registered ones."""
+    """The classes that values may be made of, besides the registered ones. Make one with ``of`` or ``of_types``."""
 
-    __slots__ = ("_found", "_function")
+    __slots__ = ("_annotations", "_found", "_function")
 
-    def __init__(self, function: Callable[..., Any] | None = None) -> None:
+    def __init__(self, function: Callable[..., Any] | None = None, annotations: Iterable[object] = ()) -> None:
         self._function = function
+        self._annotations = annotations
         self._found: dict[bool, dict[str, type]] = {}
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "KnownTypes":
-        """Know the classes that ``function``'s annotations lead to. They are read when one is first needed."""
+        """Know the classes that a function's annotations lead to.
+
+        Args:
+            function: Its annotations are read when a class is first needed.
+        """
         return cls(function)
 
-    def _classes(self, *, subclasses: bool, afresh: bool = False) -> dict[str, type]:
-        """The known classes by name. Of two with one name, the nearer counts, or else the newer."""
+    @classmethod
+    def of_types(cls, *annotations: object) -> "KnownTypes":
+        """Know the classes that some types lead to.
+
+        Args:
+            *annotations: Classes, unions, generics or anything else that can annotate a function.
+        """
+        return cls(None, annotations)
+
+    def classes(self, *, subclasses: bool, afresh: bool = False) -> dict[str, type]:
+        """The known classes by stored name. Of two with one name, the nearer counts, or else the newer.
+
+        Args:
+            subclasses: Whether to include the subclasses of those that are named.
+            afresh: Whether to search again, for classes that were defined since the last search.
+        """
         found = self._found.get(subclasses)
         if found is None or afresh:
             found = {}
@@ -81,12 +98,8 @@ class KnownTypes:
         return found
 
     def _reachable(self, subclasses: bool) -> Iterator[type]:
-        from agentguard._codec import annotations
-
-        waiting: deque[tuple[Any, annotations.Scope]] = deque()
-        if self._function is None:
-            waiting += ((cls, {}) for cls in reversed(list(registered)))
-        else:
+        waiting: deque[tuple[Any, annotations.Scope]] = deque((each, {}) for each in reversed([*self._annotations]))
+        if self._function is not None:
             waiting += annotations.of_function(self._function)
         seen: dict[object, object] = {}
         while waiting:
@@ -101,6 +114,7 @@ class KnownTypes:
             elif annotation.__module__ not in _TOO_GENERAL or annotation in registered or _is_made(annotation):
                 yield annotation
                 waiting += annotations.of_class(annotation, scope).values()
+                waiting.append((annotations.generic_parts(annotation), scope))
                 if subclasses and not form_of(annotation):
                     waiting += ((child, scope) for child in self._lasting_subclasses(annotation))
 
@@ -115,7 +129,32 @@ class KnownTypes:
                 yield child
 
 
-_registry = KnownTypes()
+_registry = KnownTypes(None, registered)
+
+ANY_CLASS = KnownTypes()
+"""For saving a value that will be loaded with annotations that are not at hand."""
+
+
+def register(cls: type, converter: Converter | None) -> None:
+    global _registry
+    registered.pop(cls, None)
+    registered[cls] = converter
+    _registry = KnownTypes(None, registered)
+
+
+def is_found(cls: type, types: KnownTypes | None) -> bool:
+    """Whether loading the class's stored name would give the class again."""
+    if types is ANY_CLASS:
+        return annotations.generic_parts(cls)[0] is None
+    name = stored_name(cls)
+    return find(name, types) is cls or find(name, types, afresh=True) is cls
+
+
+def is_importable(cls: type) -> bool:
+    found: object = sys.modules.get(cls.__module__)
+    for name in cls.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is cls
 
 
 def find(name: str, types: KnownTypes | None, *, afresh: bool = False) -> type | None:
@@ -124,14 +163,14 @@ def find(name: str, types: KnownTypes | None, *, afresh: bool = False) -> type |
     sources = (_registry,) if types is None else (types, _registry)
     for subclasses in (False, True):
         for source in sources:
-            if (cls := source._classes(subclasses=subclasses, afresh=afresh).get(plain)) is not None:
+            if (cls := source.classes(subclasses=subclasses, afresh=afresh).get(plain)) is not None:
                 return cls
     if not afresh:  # Classes may have been defined since the last search.
         return find(name, types, afresh=True)
     # A script has no one module name: it may be imported under another, or run from a copy.
     alike = [
         (classes, cls)
-        for classes in (source._classes(subclasses=True) for source in sources)
+        for classes in (source.classes(subclasses=True) for source in sources)
         for cls in classes.values()
         if cls.__qualname__ == name.partition(":")[2] and (name != plain or cls.__module__ in _MAIN)
     ]
@@ -153,39 +192,7 @@ def _is_made(cls: type) -> bool:
     return cls.__module__ in ("types", "abc") and getattr(sys.modules[cls.__module__], cls.__name__, None) is not cls
 
 
-@overload
-def register_type(
-    cls: type[T], /, *, encode: Callable[[T], Any] | None = None, decode: Callable[[Any], T] | None = None
-) -> type[T]: ...
-@overload
-def register_type(
-    *, encode: Callable[[Any], Any] | None = None, decode: Callable[[Any], Any] | None = None
-) -> Callable[[type[T]], type[T]]: ...
-def register_type(cls: Any = None, /, *, encode: Any = None, decode: Any = None) -> Any:
-    """Let values of a class be saved by any step, whatever its annotations say. Also works as a decorator.
-
-    Without functions, an instance is saved by its attributes. Otherwise ``encode(instance)`` gives any value that can
-    be saved, and ``decode(value)`` makes the instance again.
-    """
-    from agentguard._codec import instances
-
-    if (encode is None) != (decode is None):
-        raise TypeError("encode and decode must be given together")
-    if encode is not None:
-        checks.function("encode", encode)
-        checks.function("decode", decode)
-    if cls is None:
-        return functools.partial(register_type, encode=encode, decode=decode)
-    if not isinstance(cls, type):
-        raise TypeError(f"register_type needs a class, not an instance of {type(cls).__name__}")
-    if form_of(cls) or cls in (type(None), bool, float, str, bytes, list):
-        if encode is not None:
-            raise ValueError(f"encode cannot be given for {cls.__name__}, which already has a stored form")
-        return cls
-    if encode is None and not instances.can_take_apart(cls):
-        raise TypeError(f"{cls.__qualname__} keeps state outside its attributes, so it needs encode= and decode=")
-    registered.pop(cls, None)
-    registered[cls] = Converter(encode, decode) if encode else None
-    _registry._found = {}
-    instances.layout_of.cache_clear()
-    return cls
+def __getattr__(name: str) -> object:
+    if name != "register_type":
+        raise AttributeError(name)
+    return __import__("importlib").import_module("agentguard._codec.register").register_type

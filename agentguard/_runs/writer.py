@@ -3,26 +3,40 @@
 Being a thread, it keeps leases alive while the event loop is blocked.
 """
 
-import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import length_hint
 from queue import Empty, SimpleQueue
+from typing import cast
 
 from agentguard._base.errors import CheckpointError, RunLocked, StoreError
-from agentguard._codec.seals import seal
+from agentguard._base.logs import log_once
+from agentguard._codec.encoding import LARGE, long_bytes_header
+from agentguard._codec.seals import JOURNAL_VERSION, seal, seal_pieces
 from agentguard._runs.records import Record, new_packer
 from agentguard._runtime.loop import Flag, Loop
-from agentguard._stores.protocol import Append, Lease, Store
+from agentguard._runtime.process import on_fork, start_thread
+from agentguard._stores.protocol import (
+    Append,
+    BulkRenewal,
+    EffectDurability,
+    Label,
+    Lease,
+    RunIndex,
+    Store,
+    lease_void,
+)
 
 TICK = 0.1
 MAX_BATCH = 1000
+_MOST_RENEWING_THREADS = 16
 
 Waiter = tuple[Loop, Flag]
 
 
 class Log:
-    """The writing end of one run's journal, for as long as this process owns the run."""
+    """The writing end of one run's journal, for as long as this process owns the run. Creating one blocks."""
 
     def __init__(self, store: Store, lease: Lease, seconds: float, position: int, acquired_at: float) -> None:
         self.store = store
@@ -33,37 +47,38 @@ class Log:
         self.error: Exception | None = None
         """Set for good by the first failure, after which nobody knows which records landed."""
         self.on_tick: Callable[[], list[Record]] = list
-        self._renewal: threading.Thread | None = None
-        self._finished = threading.Event()
+        self.renewing = False
+        self.drained = threading.Event()
+        self._forgetful = cast(EffectDurability, store).why_forgetful() if hasattr(store, "why_forgetful") else None
         self._writer = _join(store, self)
         self._put = self._writer.queue.put
 
-    def write(self, record: Record | None, waiter: Waiter | None = None) -> None:
+    def write(self, record: Record | None, waiter: Waiter | None = None, effect: bool = False) -> None:
         """Queue a record. ``waiter`` is woken once it, and all before it, are durable or have failed."""
-        self._put((self, record, waiter))
+        self._put((self, record, waiter, effect))
+
+    def label(self, label: Label) -> None:
+        """Queue a label for the store's index, if it has one."""
+        if hasattr(self.store, "label"):
+            self._put((self, label, None, False))
+
+    def check_effects(self) -> None:
+        if self._forgetful is not None:
+            raise CheckpointError(
+                f"run {self.lease.run_id!r} cannot start a step that is not idempotent, because {self.store.url} "
+                f"might forget it and let it happen twice: {self._forgetful}"
+            )
+
+    def stalled_for(self) -> float:
+        """How long the store has been working on the commit that is under way."""
+        since = self._writer.committing_since
+        return 0.0 if since is None else time.monotonic() - since
 
     def may_have_lapsed(self) -> bool:
         return time.time() - self.renewed_at > self.seconds
 
-    def _renewal_is_due(self) -> bool:
-        return self.error is None and not 0 <= time.time() - self.renewed_at < self.seconds / 3
-
-    def renew_if_due(self) -> None:
-        if self._renewal_is_due():
-            now = time.time()
-            try:
-                self.store.renew(self.lease, self.seconds)
-                self.renewed_at = now
-            except Exception as error:
-                # A store that is away for a moment gets another try at the next tick.
-                if isinstance(error, RunLocked) or self.may_have_lapsed():
-                    self.error = self.error or error
-
-    def renew_in_background(self) -> None:
-        """Off the writer's thread, where a round trip for each of many runs would hold up their steps."""
-        if self._renewal_is_due() and not (self._renewal and self._renewal.is_alive()):
-            self._renewal = threading.Thread(target=self.renew_if_due, name="agentguard-lease", daemon=True)
-            self._renewal.start()
+    def renewal_is_due(self, now: float) -> bool:
+        return not 0 <= now - self.renewed_at < self.seconds / 3 and self.error is None
 
     def raise_if_broken(self) -> None:
         error = self.error
@@ -78,17 +93,35 @@ class Log:
     def finish(self, last: Record) -> None:
         """Queue the last record, and stop renewing the lease."""
         with _lock:
-            self._put((self, last, self._finished))
+            self._put((self, last, self.drained, False))
             self._writer.logs.discard(self)
 
     def drain(self) -> None:
         """Block until the last record has been written."""
-        self._finished.wait()
-        if self._renewal is not None:
-            self._renewal.join()
+        self.drained.wait()
 
 
-_Item = tuple[Log, Record | None, Waiter | threading.Event | None]
+def _renew(store: Store, logs: Sequence[Log]) -> None:
+    """Renew one lease, or several where the store can do so at once."""
+    now = time.time()
+    errors: list[Exception | None] = [None]
+    try:
+        if len(logs) == 1:
+            store.renew(logs[0].lease, logs[0].seconds)
+        else:
+            held = cast(BulkRenewal, store).renew_all([(log.lease, log.seconds) for log in logs])
+            errors = [None if ours else lease_void(log.lease) for log, ours in zip(logs, held, strict=True)]
+    except Exception as error:
+        errors = [error] * len(logs)
+    for log, failure in zip(logs, errors, strict=True):
+        if failure is None:
+            log.renewed_at = now
+        # A store that is away gets another try at the next tick, and a run that has just ended needs no lease.
+        elif (isinstance(failure, RunLocked) or log.may_have_lapsed()) and not log.drained.is_set():
+            log.error = log.error or failure
+
+
+_Item = tuple[Log, Record | Label | None, Waiter | threading.Event | None, bool]
 
 
 class _Writer:
@@ -96,7 +129,8 @@ class _Writer:
         self.store = store
         self.queue: SimpleQueue[_Item] = SimpleQueue()
         self.logs: set[Log] = set()
-        self.pack = new_packer().pack
+        self.committing_since: float | None = None
+        self._packer = new_packer()
 
     def serve(self) -> None:
         queue = self.queue
@@ -113,24 +147,56 @@ class _Writer:
                     if not logs and not batch and queue.empty():
                         del _writers[self.store]
                         return
-                for log in logs:
-                    log.renew_in_background()
-                    batch += [(log, record, None) for record in log.on_tick()]
-                next_tick = time.monotonic() + TICK
+                self._renew_in_background(logs)
+                batch += [(log, record, None, False) for log in logs for record in log.on_tick()]
+                next_tick = time.monotonic() + self._interval(logs)
             if batch:
-                self.commit(batch)
+                self._commit(batch)
 
-    def commit(self, batch: list[_Item]) -> None:
+    def _interval(self, logs: list[Log]) -> float:
+        """A tick visits every run, so with thousands of them it comes less often."""
+        if len(logs) < 1000:
+            return TICK
+        return max(TICK, min(TICK * len(logs) / 1000, min(log.seconds for log in logs) / 6))
+
+    def _renew_in_background(self, logs: list[Log]) -> None:
+        """Off this thread, where a round trip for each of many runs would hold up their steps."""
+        now = time.time()
+        due = [log for log in logs if log.renewal_is_due(now) and not log.renewing]
+        for log in due:
+            log.renewing = True
+        size, threads = (MAX_BATCH, 1) if hasattr(self.store, "renew_all") else (1, _MOST_RENEWING_THREADS)
+        groups = [due[start : start + size] for start in range(0, len(due), size)]
+        for first in range(min(threads, len(groups))):
+            try:
+                start_thread("lease", self._renew_each, groups[first::threads])
+            except RuntimeError:  # Out of threads, or the interpreter is ending.
+                self._renew_each(groups[first::threads])
+
+    def _renew_each(self, groups: list[list[Log]]) -> None:
+        for group in groups:
+            _renew(self.store, group)
+            for log in group:
+                log.renewing = False
+
+    def _commit(self, batch: list[_Item]) -> None:
         sealed: dict[Log, list[bytes]] = {}
+        labels: dict[Log, Label] = {}
         waking: dict[Loop, list[Flag]] = {}
         events = []
-        for log, record, waiter in batch:
+        any_effect = False
+        self.committing_since = time.monotonic()
+        for log, record, waiter, effect in batch:
             if record is None:
-                log.renew_if_due()
+                if log.renewal_is_due(time.time()):
+                    _renew(self.store, [log])
+            elif type(record) is Label:
+                labels[log] = record
             elif log.error is None:
+                any_effect |= effect
                 records = sealed.setdefault(log, [])
                 try:
-                    records.append(seal(self.pack(record), log.position + len(records)))
+                    records.append(self._seal(record, log.position + len(records)))
                 except Exception as error:
                     log.error = error
             if isinstance(waiter, tuple):
@@ -138,20 +204,44 @@ class _Writer:
             elif waiter is not None:
                 events.append(waiter)
         if sealed:
-            self.append(sealed)
-        for clock, flags in waking.items():
-            clock.call_soon(_set_all, flags)
+            self._append(sealed, any_effect)
+        if labels:
+            self._label(labels)
+        self.committing_since = None
+        for loop, flags in waking.items():
+            loop.call_soon(_set_all, flags)
         for event in events:
             event.set()
 
-    def append(self, sealed: dict[Log, list[bytes]]) -> None:
+    def _seal(self, record: Record, position: int) -> bytes:
+        pack = self._packer.pack
+        if max(map(length_hint, record)) <= LARGE:
+            return seal(pack(record), position, JOURNAL_VERSION)
+        pieces = [self._packer.pack_array_header(len(record))]
+        for field in record:
+            is_large = type(field) is bytes and len(field) > LARGE
+            pieces += (long_bytes_header(len(field)), field) if is_large else (pack(field),)
+        return seal_pieces(pieces, position, JOURNAL_VERSION)
+
+    def _append(self, sealed: dict[Log, list[bytes]], any_effect: bool) -> None:
+        writes = [Append(log.lease, log.position, records) for log, records in sealed.items()]
         try:
-            errors = self.store.append([Append(log.lease, log.position, records) for log, records in sealed.items()])
+            if any_effect and hasattr(self.store, "append_effects"):
+                errors = cast(EffectDurability, self.store).append_effects(writes)
+            else:
+                errors = self.store.append(writes)
         except Exception as error:
             errors = [error] * len(sealed)
         for (log, records), failure in zip(sealed.items(), errors, strict=True):
             log.position += len(records)
             log.error = log.error or failure
+
+    def _label(self, labels: dict[Log, Label]) -> None:
+        try:
+            if sound := [(log.lease, label) for log, label in labels.items() if log.error is None]:
+                cast(RunIndex, self.store).label(sound)
+        except Exception as error:  # The state of a run with no label is read from its journal.
+            log_once(f"runs in {self.store.url} could not be labelled, so listing them is slower", error)
 
 
 def _set_all(flags: list[Flag]) -> None:
@@ -167,8 +257,9 @@ def _join(store: Store, log: Log) -> _Writer:
     with _lock:
         writer = _writers.get(store)
         if writer is None:
-            writer = _writers[store] = _Writer(store)
-            threading.Thread(target=writer.serve, name="agentguard-journal", daemon=True).start()
+            writer = _Writer(store)
+            start_thread("journal", writer.serve)
+            _writers[store] = writer
         writer.logs.add(log)
         return writer
 
@@ -179,9 +270,8 @@ def _forget() -> None:
     for writer in _writers.values():
         for log in writer.logs:
             log.error = CheckpointError("it belongs to the process that this one was forked from")
-            log._finished.set()
+            log.drained.set()
     _writers.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+on_fork(in_child=_forget)

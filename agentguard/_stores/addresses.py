@@ -10,7 +10,17 @@ _HIDDEN = "***"
 
 @dataclass(frozen=True, slots=True)
 class Address:
-    """The parts of ``scheme://username:password@host:port/path?option=value``, percent-decoded."""
+    """The parts of ``scheme://username:password@host:port/path?option=value``, percent-decoded.
+
+    Attributes:
+        scheme: What comes before ``://``.
+        host: The host, or an empty string.
+        port: The port, if one is given.
+        path: The path, without slashes at its ends.
+        username: From before the host, or from the option of that name.
+        password: From before the host, or from the option of that name.
+        options: The other options.
+    """
 
     scheme: str
     host: str
@@ -22,7 +32,15 @@ class Address:
 
     @classmethod
     def parse(cls, url: str, *, options: Collection[str]) -> "Address":
-        """Split a URL that may have the given options. No error repeats any of it."""
+        """Split a URL. No error repeats any of it.
+
+        Args:
+            url: The URL.
+            options: The options that it may have.
+
+        Raises:
+            ValueError: The URL is malformed, or has another option.
+        """
         try:
             parts = urlsplit(url)
             port = parts.port
@@ -42,6 +60,12 @@ class Address:
         return cls(parts.scheme, parts.hostname or "", port, unquote(parts.path).strip("/"), username, password, given)
 
     def seconds(self, option: str, default: float) -> float:
+        """Read an option that is a positive number of seconds.
+
+        Args:
+            option: Its name.
+            default: Its value if the URL leaves it out.
+        """
         try:
             seconds = float(self.options.get(option, default))
         except ValueError:
@@ -51,7 +75,11 @@ class Address:
         return seconds
 
     def public_url(self, *shown: str) -> str:
-        """The URL with no credentials, and only the named options."""
+        """The URL with no credentials.
+
+        Args:
+            *shown: The options to keep.
+        """
         host = f"[{self.host}]" if ":" in self.host else self.host
         port = "" if self.port is None else f":{self.port}"
         path = f"/{quote(self.path)}" if self.path else ""
@@ -59,7 +87,11 @@ class Address:
         return f"{self.scheme}://{host}{port}{path}{'?' if query else ''}{query}"
 
     def redact(self, text: str) -> str:
-        """Remove the credentials from a client's or a server's message."""
+        """Hide the credentials.
+
+        Args:
+            text: A client's or a server's message.
+        """
         for secret in sorted(filter(None, (self.password, self.username)), key=len, reverse=True):
             text = text.replace(secret, _HIDDEN)
         return text

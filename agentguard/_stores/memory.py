@@ -7,16 +7,15 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from agentguard._stores.protocol import Append, Lease, RunEntry
-from agentguard._stores.refusals import lease_void, run_held, wrong_position
+from agentguard._runtime.process import on_fork
+from agentguard._stores.protocol import Append, Lease, RunEntry, lease_void, run_held, wrong_position
 
 
 @functools.cache
 def _shared_lock() -> threading.Lock:
     lock = threading.Lock()
-    if hasattr(os, "register_at_fork"):
-        # Otherwise a child could inherit it from a thread that the child does not have.
-        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    # Otherwise a child could inherit it from a thread that the child does not have.
+    on_fork(before=lock.acquire, in_parent=lock.release, in_child=lock.release)
     return lock
 
 

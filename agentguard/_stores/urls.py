@@ -4,24 +4,39 @@ import os
 import re
 from collections.abc import Callable
 
-from agentguard._stores.protocol import Store
+from agentguard._stores.protocol import DEFAULT_FOLDER, Store
 
-DEFAULT_FOLDER = ".agentguard"
 _SQLITE = "sqlite:///"
-_EXAMPLES = "sqlite:///relative.db, sqlite:////absolute.db, redis://host, s3://bucket/prefix or memory://"
+_EXAMPLES = (
+    "sqlite:///relative.db, sqlite:////absolute.db, postgresql://host/db, redis://host, s3://bucket/prefix or memory://"
+)
 
 _opened: dict[str, Store] = {}
+_defaults: dict[str, str] = {}
 
 
 def default_url() -> str:
-    """Return ``AGENTGUARD_STORE``, else the URL of a SQLite file under the working folder."""
-    return os.environ.get("AGENTGUARD_STORE") or _SQLITE + os.path.join(os.getcwd(), DEFAULT_FOLDER, "store.db")
+    """Return ``AGENTGUARD_STORE``, or else the URL of a SQLite file under ``.agentguard`` in the working folder.
+
+    A relative path is resolved at its first use in a process, so changing folder later does not move the store.
+    """
+    url = os.environ.get("AGENTGUARD_STORE") or f"{_SQLITE}{DEFAULT_FOLDER}/store.db"
+    return _resolve(url)
+
+
+def forget_default() -> None:
+    """Let the default store follow the working folder once more, for tests that each have a folder."""
+    _defaults.clear()
 
 
 def open_store(store: str | Store | None = None) -> Store:
-    """Return the store at a URL, the default one for ``None``, and a store as it is.
+    """Return a store. One URL gives one object, and nothing is created or connected until the store is used.
 
-    One URL gives one object. Nothing is created or connected until the store is used.
+    Args:
+        store: A URL, ``None`` for the default store, or a store, which is returned as it is.
+
+    Raises:
+        ValueError: The URL is malformed, or its scheme is unknown.
     """
     if store is None:
         store = default_url()

@@ -2,22 +2,40 @@
 
 from agentguard._base.errors import CorruptData, RunLocked, StoreError
 from agentguard._stores.addresses import Address
-from agentguard._stores.protocol import Append, Lease, RunEntry, Store
-from agentguard._stores.refusals import lease_void, records_missing, run_held, wrong_position
+from agentguard._stores.protocol import (
+    Append,
+    BulkRenewal,
+    EffectDurability,
+    Label,
+    Lease,
+    RunEntry,
+    RunIndex,
+    Store,
+    lease_void,
+    outage_pauses,
+    records_missing,
+    run_held,
+    wrong_position,
+)
 from agentguard._stores.urls import default_url, open_store
 
 __all__ = [
     "Address",
     "Append",
+    "BulkRenewal",
     "CorruptData",
+    "EffectDurability",
+    "Label",
     "Lease",
     "RunEntry",
+    "RunIndex",
     "RunLocked",
     "Store",
     "StoreError",
     "default_url",
     "lease_void",
     "open_store",
+    "outage_pauses",
     "records_missing",
     "run_held",
     "wrong_position",

@@ -6,12 +6,12 @@ Subclass ``StoreConformance`` under a name that pytest collects, and give it a `
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import pytest
 
 from agentguard._base.errors import RunLocked, StoreError
-from agentguard._stores.protocol import Append, Lease, Store
+from agentguard._stores.protocol import Append, BulkRenewal, Label, Lease, RunIndex, Store
 
 T = TypeVar("T")
 
@@ -255,5 +255,48 @@ class _Blobs:
         assert (store.blob_keys(""), store.get_blob("a/b"), _owner(store, "a")) == (["a"], None, "first")
 
 
-class StoreConformance(_Leases, _Journals, _Blobs):
+def _having(store: Store, method: str) -> object:
+    if not hasattr(store, method):
+        pytest.skip(f"{method} is optional, and this store has none")
+    return store
+
+
+class _Optional:
+    def test_leases_are_renewed_together(self, store: Store) -> None:
+        bulk = cast(BulkRenewal, _having(store, "renew_all"))
+        lapsed, void = _lapsed(store, "lapsed"), store.acquire("void", "first", _LONG)
+        store.release(void, finished=False)
+        assert bulk.renew_all([(void, _LONG), (lapsed, _LONG)]) == [False, True]
+        assert (_owner(store, "void"), _owner(store, "lapsed")) == (None, "first")
+
+    def test_a_label_is_its_owners_and_lasts_until_the_next_owner(self, store: Store) -> None:
+        index = cast(RunIndex, _having(store, "label"))
+        assert (index.unfinished_runs(), index.finished_runs(None)) == ([], [])
+        lease, label = store.acquire("run", "first", _LONG), Label("parked", 1.5, "naïve")
+        index.label([(lease, label)])
+        store.release(lease, finished=False)
+        index.label([(lease, Label("stale"))])
+        assert index.unfinished_runs() == [(store.entry("run"), label)]
+        store.acquire("run", "second", _LONG)
+        assert index.unfinished_runs(labels=[""]) == [(store.entry("run"), Label())]
+
+    def test_runs_are_selected_by_label_id_and_time(self, store: Store) -> None:
+        index = cast(RunIndex, _having(store, "label"))
+        labels = {"a": Label("x", 5.0), "b": Label("x", 9.0), "c": Label("y"), "older": Label("x"), "newer": Label()}
+        leases = [store.acquire(run_id, "first", _LONG) for run_id in labels]
+        index.label([(lease, labels[lease.run_id]) for lease in leases])
+        for lease in leases:
+            store.release(lease, finished=len(lease.run_id) > 1)
+        selections = [
+            index.unfinished_runs(labels=["x", "z"]),
+            index.unfinished_runs(labels=[]),
+            index.unfinished_runs(run_ids=["c", "older", "missing"]),
+            index.unfinished_runs(labels=["x", "y"], due_by=5.0),
+        ]
+        assert [sorted(entry.run_id for entry, _ in found) for found in selections] == [["a", "b"], [], ["c"], ["a"]]
+        assert [entry.run_id for entry in index.finished_runs(None)] == ["newer", "older"]
+        assert [(entry.run_id, entry.state) for entry in index.finished_runs(1)] == [("newer", "finished")]
+
+
+class StoreConformance(_Leases, _Journals, _Blobs, _Optional):
     """Every test that a store must pass."""

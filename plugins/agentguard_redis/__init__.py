@@ -7,7 +7,11 @@ __all__ = ["open_store"]
 
 
 def open_store(url: str) -> Store:
-    """Return the store at ``redis://[user:password@]host[:port][/db]``. It connects when it is first used."""
+    """Return the store at a URL. It connects when it is first used.
+
+    Args:
+        url: ``redis://[user:password@]host[:port][/db]``, or ``rediss://`` for TLS.
+    """
     with needs_extra("redis"):
         from agentguard_redis.store import RedisStore
     return RedisStore(url)

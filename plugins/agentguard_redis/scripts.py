@@ -1,7 +1,7 @@
 """Lua scripts, which Redis runs atomically. All times are the server's.
 
-A run is a hash (token, owner, expires, finished, updated_at, length) and a list of records. One sorted set names all
-runs, scored by when they finished, or by infinity.
+A run is a hash (token, owner, expires, finished, updated_at, length, label) and a list of records. One sorted set
+names all runs, scored by when they finished, or by infinity.
 """
 
 _NOW = """
@@ -33,6 +33,7 @@ else
 end
 redis.call('HSET', KEYS[1], 'token', ARGV[2], 'owner', ARGV[3], 'expires', exact(now + ARGV[4]),
            'finished', 0, 'updated_at', exact(now), 'length', length)
+redis.call('HDEL', KEYS[1], 'label')
 redis.call('ZADD', KEYS[3], 'inf', ARGV[1])
 return 1
 """
@@ -94,18 +95,27 @@ end
 return table.concat(answers)
 """
 
-# KEYS: hashes. Gives finished, updated_at and the live owner of each; nothing for one that does not exist.
+# KEYS: hashes. Gives finished, updated_at, the live owner and the label of each; nothing for one that does not exist.
 ENTRIES = (
     _NOW
     + """
 local entries = {}
 for index, key in ipairs(KEYS) do
-    local run = redis.call('HMGET', key, 'finished', 'updated_at', 'owner', 'expires')
-    entries[index] = {run[1], run[2], run[4] and tonumber(run[4]) > now and run[3]}
+    local run = redis.call('HMGET', key, 'finished', 'updated_at', 'owner', 'expires', 'label')
+    entries[index] = {run[1], run[2], run[4] and tonumber(run[4]) > now and run[3], run[5]}
 end
 return entries
 """
 )
+
+# KEYS: hashes. ARGV: a token and a label for each.
+LABEL = """
+for index, key in ipairs(KEYS) do
+    if redis.call('HGET', key, 'token') == ARGV[2 * index - 1] then
+        redis.call('HSET', key, 'label', ARGV[2 * index])
+    end
+end
+"""
 
 # KEYS: the index of blobs, then the blobs. ARGV: their names. A full server would refuse this as a transaction.
 DELETE_BLOBS = "redis.call('UNLINK', unpack(KEYS, 2)) redis.call('ZREM', KEYS[1], unpack(ARGV))"

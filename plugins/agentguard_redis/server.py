@@ -2,6 +2,9 @@
 
 import functools
 import hashlib
+import math
+import re
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +13,12 @@ from redis.backoff import NoBackoff
 from redis.exceptions import NoScriptError
 from redis.retry import Retry
 
-from agentguard.stores import Address, StoreError
+from agentguard.stores import Address, StoreError, outage_pauses
 
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
-_OPTIONS = ("prefix", "timeout", "db", "username", "password", *_TLS_OPTIONS)
+_OPTIONS = ("prefix", "timeout", "volatile", "db", "username", "password", *_TLS_OPTIONS)
+_AWAY = (redis.ConnectionError, redis.BusyLoadingError)
+_TRUST_SETTINGS_FOR = 1.0
 
 
 @functools.cache
@@ -34,7 +39,13 @@ class Server:
             tls["connection_class"] = redis.SSLConnection
         elif tls:
             raise ValueError("store has TLS options, which need a rediss:// URL")
-        timeout = address.seconds("timeout", 10)
+        volatile = address.options.get("volatile", "false").lower()
+        if volatile not in ("true", "false"):
+            raise ValueError("the store option volatile must be true or false")
+        self._volatile = volatile == "true"
+        self._syncs = True
+        self._trusted_until = 0.0
+        self.timeout = timeout = address.seconds("timeout", 10)
         self._pool = redis.ConnectionPool(
             host=address.host or "localhost",
             port=address.port or 6379,
@@ -52,13 +63,22 @@ class Server:
         self._client = redis.Redis(connection_pool=self._pool)
 
     def call(self, work: Callable[[Any], Any], *, repeatable: bool = True) -> Any:
-        """Run ``work(client)``; once more on a broken connection, if doing it twice is the same as doing it once."""
-        for _ in range(1 + repeatable):
+        """Run ``work(client)``, and wait for a server that is away.
+
+        It is run again after a broken connection if it is ``repeatable``: if doing it twice is as doing it once.
+        """
+        for _ in outage_pauses(self.timeout):
+            sent = False
             try:
+                if not repeatable:
+                    self._client.ping()
+                sent = True
                 return work(self._client)
             except (redis.RedisError, OSError) as error:
                 problem = self._address.redact(f"{type(error).__name__}: {error}")
-                if type(error) is not redis.ConnectionError:
+                if type(error) is redis.ReadOnlyError:  # After a failover, the same name leads to the new primary.
+                    self.close()
+                elif type(error) not in _AWAY or "SSL:" in problem or (sent and not repeatable):
                     break
         # Raised out here so that the client's error, which may quote a password, is not chained to it.
         raise StoreError(f"cannot use the store {self.url}: {problem}")
@@ -73,6 +93,46 @@ class Server:
                 return client.eval(script, len(keys), *keys, *arguments)
 
         return self.call(work, repeatable=repeatable)
+
+    def run_and_sync(self, script: str, keys: Sequence[str], arguments: Sequence[object]) -> Any:
+        """Run a script, and wait until its writes are on the disk if the server can say so."""
+        if self._volatile or not self._syncs:
+            return self.run(script, keys, arguments)
+
+        def work(client: Any) -> Any:
+            with client.pipeline(transaction=False) as pipeline:  # WAITAOF covers its own connection's writes.
+                pipeline.eval(script, len(keys), *keys, *arguments)
+                pipeline.execute_command("WAITAOF", 1, 0, math.ceil(self.timeout * 900))
+                return pipeline.execute(raise_on_error=False)
+
+        answer, synced = self.call(work)
+        if isinstance(synced, Exception) and re.search("unknown command|permission", str(synced)):
+            self._syncs = False  # Before Redis 7.2, or on a service that hides the command.
+        elif isinstance(synced, Exception) or not synced[0]:
+            raise StoreError(f"the store {self.url} did not get a write onto its disk: set appendfsync always")
+        if isinstance(answer, Exception):
+            raise StoreError(f"cannot use the store {self.url}: {self._address.redact(str(answer))}")
+        return answer
+
+    def why_forgetful(self) -> str | None:
+        if self._volatile:
+            return None
+
+        def appends(client: Any) -> bool | None:
+            try:
+                return bool(client.info("persistence").get("aof_enabled"))
+            except redis.ResponseError:
+                return None
+
+        if time.monotonic() > self._trusted_until:
+            if not (answer := self.call(appends)):
+                cause = "will not say (INFO is refused) whether it keeps" if answer is None else "does not keep"
+                return (
+                    f"the Redis server {cause} an append-only file, so a restart could lose the run. Set appendonly "
+                    "yes and appendfsync always, or add ?volatile=true to the URL to accept that"
+                )
+            self._trusted_until = time.monotonic() + _TRUST_SETTINGS_FOR
+        return None
 
     def atomically(self, *commands: Sequence[object], repeatable: bool = True) -> list[Any]:
         """Run commands as one transaction. Large values pass more cheaply this way than through Lua."""

@@ -1,9 +1,12 @@
 """The store protocol on Redis keys."""
 
+import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
-from agentguard.stores import Append, Lease, RunEntry, lease_void, records_missing, run_held, wrong_position
+from agentguard.stores import Append, Label, Lease, RunEntry, lease_void, records_missing, run_held, wrong_position
 from agentguard_redis import scripts
 from agentguard_redis.server import Server
 
@@ -58,12 +61,21 @@ class RedisStore:
         self._on_run(scripts.RELEASE, lease, int(finished))
 
     def append(self, writes: Sequence[Append]) -> list[Exception | None]:
+        return self._append(writes, self._server.run)
+
+    def append_effects(self, writes: Sequence[Append]) -> list[Exception | None]:
+        return self._append(writes, self._server.run_and_sync)
+
+    def why_forgetful(self) -> str | None:
+        return self._server.why_forgetful()
+
+    def _append(self, writes: Sequence[Append], run: Callable[..., Any]) -> list[Exception | None]:
         keys: list[str] = []
         arguments: list[object] = []
         for lease, position, records in writes:
             keys += self._run_keys(lease.run_id)
             arguments += lease.token, position, len(records), *records
-        answers = map(int, self._server.run(scripts.APPEND, keys, arguments).decode())
+        answers = map(int, run(scripts.APPEND, keys, arguments).decode())
         return [
             None
             if answer == scripts.WRITTEN
@@ -86,22 +98,50 @@ class RedisStore:
         self._as_holder(scripts.DELETE, lease)
 
     def runs(self, *, finished_before: float | None = None) -> list[RunEntry]:
-        limit = "+inf" if finished_before is None else f"({finished_before}"
-        names = self._server.call(lambda client: client.zrangebyscore(self._run_index, "-inf", limit))
-        entries = [entry for batch in _batches([name.decode() for name in names]) for entry in self._entries(batch)]
         if finished_before is None:
-            return entries
+            return [entry for entry, _ in self._entries(self._scored("+inf", "-inf"))]
         # A run may have been taken up again since it was listed.
-        return [entry for entry in entries if entry.finished and entry.updated_at < finished_before]
+        listed = self._entries(self._scored(f"({finished_before}", "-inf"))
+        return [entry for entry, _ in listed if entry.finished and entry.updated_at < finished_before]
 
     def entry(self, run_id: str) -> RunEntry | None:
-        return next(self._entries([run_id]), None)
+        return next((entry for entry, _ in self._entries([run_id])), None)
 
-    def _entries(self, run_ids: Sequence[str]) -> Iterator[RunEntry]:
-        rows = self._server.run(scripts.ENTRIES, [self._run_keys(run_id)[0] for run_id in run_ids])
-        for run_id, (finished, updated_at, owner) in zip(run_ids, rows, strict=True):
-            if finished is not None:
-                yield RunEntry(run_id, finished == b"1", float(updated_at), None if owner is None else owner.decode())
+    def label(self, labels: Sequence[tuple[Lease, Label]]) -> None:
+        keys = [self._run_keys(lease.run_id)[0] for lease, _ in labels]
+        values = [value for lease, label in labels for value in (lease.token, json.dumps(label))]
+        self._server.run(scripts.LABEL, keys, values)
+
+    def unfinished_runs(
+        self,
+        *,
+        labels: Collection[str] | None = None,
+        run_ids: Collection[str] | None = None,
+        due_by: float | None = None,
+    ) -> list[tuple[RunEntry, Label]]:
+        return [
+            (entry, label)
+            for entry, label in self._entries(self._scored("+inf", "+inf") if run_ids is None else [*run_ids])
+            if not entry.finished
+            and (labels is None or label.name in labels)
+            and (due_by is None or (label.due is not None and label.due <= due_by))
+        ]
+
+    def finished_runs(self, limit: int | None) -> list[RunEntry]:
+        listed = self._entries(self._scored("(+inf", "-inf", -1 if limit is None else limit))
+        return [replace(entry, state="finished") for entry, _ in listed if entry.finished]
+
+    def _scored(self, high: str, low: str, limit: int = -1) -> list[str]:
+        names = self._server.call(lambda client: client.zrevrangebyscore(self._run_index, high, low, 0, limit))
+        return [name.decode() for name in names]
+
+    def _entries(self, run_ids: Sequence[str]) -> Iterator[tuple[RunEntry, Label]]:
+        for batch in _batches(run_ids):
+            rows = self._server.run(scripts.ENTRIES, [self._run_keys(run_id)[0] for run_id in batch])
+            for run_id, (finished, updated_at, owner, label) in zip(batch, rows, strict=True):
+                if finished is not None:
+                    entry = RunEntry(run_id, finished == b"1", float(updated_at), owner.decode() if owner else None)
+                    yield entry, Label(*json.loads(label)) if label else Label()
 
     def put_blob(self, key: str, data: bytes, *, if_absent: bool = False) -> bool:
         written, _ = self._server.atomically(

@@ -7,7 +7,11 @@ __all__ = ["open_store"]
 
 
 def open_store(url: str) -> Store:
-    """Return the store at ``s3://bucket[/prefix]``. It connects when it is first used."""
+    """Return the store at a URL. It connects when it is first used.
+
+    Args:
+        url: ``s3://bucket[/prefix]``.
+    """
     with needs_extra("s3"):
         from agentguard_s3.store import S3Store
     return S3Store(url)

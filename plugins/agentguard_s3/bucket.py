@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import random
 import re
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
@@ -11,13 +13,15 @@ from typing import Any
 
 from aiobotocore.config import AioConfig
 from aiobotocore.session import get_session
-from botocore.exceptions import ClientError
+from botocore.exceptions import ClientError, HTTPClientError, SSLError
+from botocore.exceptions import ConnectionError as NoConnection
 
 from agentguard.stores import Address, StoreError
 
 CONNECTIONS = 32
 _LAYOUT_VERSION = 1
 _SLOWEST_BYTES_A_SECOND = 256 << 10
+_PASSING = (408, 429, 500, 502, 503, 504)
 _LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 
 
@@ -49,6 +53,23 @@ class Location:
 def _send_body_at_once(request: Any, **_: Any) -> None:
     """botocore asks permission before each upload, which costs a round trip."""
     del request.headers["Expect"]
+
+
+async def _through_outage(request: Callable[..., Awaitable[Any]], **parameters: object) -> Any:
+    """Keep asking a server that is away or overloaded, until the caller's time limit cancels this."""
+    pause = 0.02
+    while True:
+        try:
+            return await request(**parameters)
+        except ClientError as error:
+            if error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") not in _PASSING:
+                raise
+        except SSLError:
+            raise
+        except (NoConnection, HTTPClientError):
+            pass
+        await asyncio.sleep(random.uniform(pause / 2, pause))
+        pause = min(2 * pause, 1.0)
 
 
 class Bucket:
@@ -116,7 +137,7 @@ class Bucket:
             client = self._client or await self._connect()
             sent = time.time()
             async with asyncio.timeout(allowed) as limit:
-                answer = await getattr(client, operation)(Bucket=self.location.bucket, **parameters)
+                answer = await _through_outage(getattr(client, operation), Bucket=self.location.bucket, **parameters)
                 self._compare_clocks(answer, sent)
                 if "Body" in answer:
                     limit.reschedule((limit.when() or 0) + answer["ContentLength"] / _SLOWEST_BYTES_A_SECOND)

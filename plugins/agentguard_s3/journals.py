@@ -207,8 +207,8 @@ class Journals:
         async def readable(key: str) -> RunEntry | None:
             try:
                 return self._entry(await self._fetch(key))
-            except CorruptData as error:
-                logging.getLogger("agentguard").warning("a run is left out of the listing: %s", error)
+            except CorruptData:
+                logging.getLogger("agentguard").warning("the run at %s is damaged, and is left out of the listing", key)
                 return None
 
         heads = await self._bucket.modified("runs/")

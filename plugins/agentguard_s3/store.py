@@ -20,7 +20,8 @@ _BLOBS = "blobs/"
 
 
 def _blob_key(key: str) -> str:
-    return _BLOBS + quote(key, safe="")
+    # MinIO refuses these two as names, and no version has stored a blob under either.
+    return _BLOBS + (key.replace(".", "%2E") if key in (".", "..") else quote(key, safe=""))
 
 
 class _Session:
@@ -105,8 +106,9 @@ class S3Store:
         return found[0] if found else None
 
     def blob_keys(self, prefix: str) -> list[str]:
-        found = self._call(lambda session: session.bucket.modified(_blob_key(prefix)))
-        return sorted(unquote(key.removeprefix(_BLOBS)) for key in found)
+        start = _blob_key(prefix) if prefix.strip(".") else _BLOBS
+        found = self._call(lambda session: session.bucket.modified(start))
+        return sorted(key for name in found if (key := unquote(name.removeprefix(_BLOBS))).startswith(prefix))
 
     def delete_blobs(self, keys: Sequence[str]) -> None:
         self._call(lambda session: session.bucket.delete([_blob_key(key) for key in keys]))

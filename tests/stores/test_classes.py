@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from agentguard import CheckpointError
-from agentguard.stores.codec import KnownTypes, decode, encode
+from agentguard.stores.codec import KnownTypes, decode, encode, fingerprint
 
 IMPORTS = """
 import enum, pydantic, typing_extensions
@@ -114,7 +114,7 @@ def test_a_subclass_defined_after_the_first_use_is_found(program_of):
         "class Pair(NamedTuple):\n  a: int\ndef step() -> tuple: return Pair(1)",
         "def step() -> Item:\n  class Local(Item): ...\n  return Local()",
         "def make():\n  class Local(Item): ...\n  return Local()\ndef step() -> Item: return make()",
-        "class Box(pydantic.BaseModel, Generic[T]):\n  item: T\ndef step() -> Box: return Box[int](item=1)",
+        "class Box(pydantic.BaseModel, Generic[T]):\n  item: T\ndef step(): return Box[int](item=1)",
         f"Old = Item\n{ITEM}\ndef step() -> Item: return Old()",
     ],
 )
@@ -249,3 +249,43 @@ def test_a_scripts_class_is_found_however_the_script_is_run():
     assert run("renamed.py")
     Path("saved").unlink()
     assert run(*imported) == run("jobs/audit.py")
+
+
+BOX = "class Box(pydantic.BaseModel, Generic[T]):\n  item: T\n"
+
+
+@pytest.mark.parametrize("returns", ["Box", "Box[T]", "Box[bytes]", "list[Box[Any]]"])
+@pytest.mark.parametrize(
+    "value",
+    [
+        "Box[int](item=1)",
+        "Box[Item](item=Item())",
+        "Box[dict[str, Item | None]](item={'a': None})",
+        "Box[tuple[Literal['a', 1], ...]](item=('a',))",
+        "Box[Box[str]](item=Box[str](item='a'))",
+        "Box(item=1)",
+    ],
+)
+def test_a_generic_model_comes_back_with_its_arguments_in_a_process_that_has_not_met_them(program_of, returns, value):
+    source = ITEM, BOX, f"def step(item: Item) -> {returns}: ..."
+    old = program_of(*source)
+    data = encode(eval(value, vars(old)), KnownTypes.of(old.step))
+    new = program_of(*source)
+    loaded, expected = decode(data, KnownTypes.of(new.step)), eval(value, vars(new))
+    assert (type(loaded), loaded) == (type(expected), expected)
+
+
+def test_a_generic_model_of_a_type_variable_comes_back_equal(program_of):
+    source = BOX, "U = TypeVar('U')\ndef step() -> Box[int]: ..."
+    old = program_of(*source)
+    data = encode(old.Box[old.U](item=1), KnownTypes.of(old.step))
+    new = program_of(*source)
+    assert decode(data, KnownTypes.of(new.step)) == new.Box[new.U](item=1)
+
+
+def test_a_class_is_fingerprinted_by_name_unless_a_function_made_it(program_of):
+    shop = program_of(ITEM, BOX)
+    assert len({fingerprint(each) for each in (shop.Item, shop.Box, shop.Box[int], int, shop.Item())}) == 5
+    assert fingerprint(shop.Item) == fingerprint(program_of(ITEM).Item)
+    with pytest.raises(CheckpointError, match="cannot fingerprint"):
+        fingerprint(shop.pydantic.create_model("Made", a=int))

@@ -25,7 +25,7 @@ def port():
 def test_credentials_work_and_reach_no_error_log_or_repr(caplog):
     caplog.set_level(logging.DEBUG)
     with running_redis("--requirepass", "right/hunter2") as port:
-        store = open_store(f"redis://:right%2Fhunter2@127.0.0.1:{port}/1")
+        store = open_store(f"redis://:right%2Fhunter2@127.0.0.1:{port}/1?timeout=1")
         assert store.put_blob("key", b"a")
         assert open_store(f"redis://127.0.0.1:{port}/1?password=right%2Fhunter2").get_blob("key") == b"a"
         wrong = open_store(f"redis://default:hunter2@127.0.0.1:{port}")
@@ -60,7 +60,7 @@ def test_a_server_that_never_answers_is_a_store_error():
 
 def test_a_run_goes_on_after_a_durable_server_is_killed_and_restarted(tmp_path):
     port, options = free_port(), ("--dir", str(tmp_path), "--appendonly", "yes", "--appendfsync", "always")
-    store = open_store(f"redis://127.0.0.1:{port}")
+    store = open_store(f"redis://127.0.0.1:{port}?timeout=1")
     with running_redis(*options, port=port):
         lease = store.acquire("run", "owner", 600)
         assert store.append([Append(lease, 0, [b"a"])]) == [None]

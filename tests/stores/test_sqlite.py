@@ -104,8 +104,8 @@ def test_a_later_schema_is_refused():
     store = open_store(URL)
     write(store, "run", b"a")
     store.close()
-    sql("PRAGMA user_version = 2")
-    with pytest.raises(CorruptData, match="schema version 2"):
+    sql("PRAGMA user_version = 3")
+    with pytest.raises(CorruptData, match="schema version 3"):
         store.read("run")
 
 

@@ -35,7 +35,7 @@ def test_opening_creates_nothing():
         ("sqlite://runs.db", "sqlite:///relative.db"),
         ("sqlite:///", "must name a SQLite file"),
         ("sqlite:///:memory:", "use memory://"),
-        ("postgres://me:hunter2@127.0.0.1/db", "unknown scheme 'postgres'.*redis"),
+        ("mysql://me:hunter2@127.0.0.1/db", "unknown scheme 'mysql'.*redis"),
         ("me:hunter2@127.0.0.1", "must be a URL"),
         ("redis://me:hunter2/x@127.0.0.1", "percent-encode"),
         ("redis://me:12/hunter2@127.0.0.1", "percent-encode"),

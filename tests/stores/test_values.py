@@ -3,8 +3,11 @@ import dataclasses
 import datetime as dt
 import functools
 import random
+import re
 import subprocess
 import threading
+import tracemalloc
+import typing
 
 import msgpack
 import numpy as np
@@ -12,6 +15,7 @@ import pydantic
 import pytest
 
 from agentguard import CheckpointError, CorruptData
+from agentguard._codec.encoding import encode_if_small
 from agentguard.stores.codec import (
     MAX_BYTES,
     MAX_DEPTH,
@@ -122,7 +126,7 @@ class Slotted(pydantic.BaseModel):
     [
         (object(), "object"),
         (len, "builtin_function"),
-        (int, "type"),
+        (type("Made", (), {}), "type"),
         (iter([]), "list_iterator"),
         (memoryview(b"a"), "memoryview"),
         ({memoryview(b"a"): 1}, "memoryview"),
@@ -247,7 +251,7 @@ def test_a_record_is_bound_to_its_position_and_version():
     with pytest.raises(CorruptData, match="out of place"):
         unseal(seal(b"a", 5), 6)
     with pytest.raises(CorruptData, match="later version"):
-        unseal(b"\2" + seal(b"a")[1:])
+        unseal(b"\3" + seal(b"a")[1:])
     with pytest.raises(CorruptData, match="later version"):
         decode(b"\xc1\2\xc0")
 
@@ -301,3 +305,64 @@ def test_ordinary_values_load_neither_numpy_nor_pydantic():
         print(sorted({"numpy", "pydantic", "pydantic_core", "sqlite3", "zoneinfo"} & sys.modules.keys()))
     """
     assert python(code) == "[]"
+
+
+@dataclasses.dataclass(slots=True)
+class SlottedHolder:
+    inner: object
+
+
+@dataclasses.dataclass
+class Holder:
+    inner: object
+
+
+class HoldingModel(pydantic.BaseModel):
+    inner: object
+
+
+class HoldingTuple(typing.NamedTuple):
+    inner: object
+
+
+HOLDERS = KnownTypes.of_types(SlottedHolder, Holder, HoldingModel, HoldingTuple)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "where"),
+    [
+        (lambda bad: {"sources": [{}, {"guard": bad}]}, "['sources'][1]['guard']"),
+        (lambda bad: Holder({(1, 2): (0, SlottedHolder(bad))}), ".inner[(1, 2)][1].inner"),
+        (lambda bad: [HoldingModel(inner=HoldingTuple(bad))], "[0].inner.inner"),
+        (lambda bad: [*range(700), collections.deque([bad])], "[700][0]"),
+        (lambda bad: {"a": {bad: 1}}, "['a'] (in a key)"),
+        (lambda bad: {"a": {bad}}, "['a'] (in a set)"),
+    ],
+)
+def test_a_refusal_says_where_in_the_value_the_trouble_is(wrap, where):
+    for use in (lambda value: encode(value, HOLDERS), fingerprint):
+        with pytest.raises(CheckpointError, match=f"type object at {re.escape(where)}: "):
+            use(wrap(object()))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [Holder("x" * 80) for _ in range(10_000)],
+        lambda: {"rows": [{"id": index, "text": "x" * 80} for index in range(20_000)]},
+        lambda: dict.fromkeys(range(10000), "é�" * 20),
+        lambda: "é" * 1_000_000,
+        lambda: Holder(bytes(2_000_000)),
+    ],
+)
+def test_a_large_value_is_encoded_in_under_three_times_its_size(make):
+    value = make()
+    assert encode_if_small(value, HOLDERS) is None
+    tracemalloc.start()
+    try:
+        data = encode(value, HOLDERS)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 * len(data)
+    assert decode(data, HOLDERS) == value

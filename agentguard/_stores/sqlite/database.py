@@ -1,6 +1,5 @@
 """Connections to one file: opened on first use, closed before a fork, and opened again if the file is replaced."""
 
-import atexit
 import functools
 import os
 import sqlite3
@@ -13,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from agentguard._base.errors import CheckpointError, CorruptData, StoreError
+from agentguard._runtime.process import ExitStage, on_exit, on_fork
+from agentguard._stores.protocol import DEFAULT_FOLDER
 from agentguard._stores.sqlite import schema
-from agentguard._stores.urls import DEFAULT_FOLDER
 
 PATIENCE = 30.0
 """Seconds to wait for another writer."""
@@ -161,7 +161,7 @@ class Database:
         if self._identity() is None:
             return None
         with self._connecting() as connection:
-            if schema.is_set_up(connection, self.path):
+            if schema.version_of(connection, self.path):
                 return connection
         connection.close()
         return None
@@ -228,9 +228,7 @@ class _Process:
         self._all: weakref.WeakSet[Database] = weakref.WeakSet()
         self._recent: dict[Database, None] = {}
         self._held: list[Database] = []
-        atexit.register(self._close)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(before=self._hold, after_in_parent=self._let_go, after_in_child=self._let_go)
+        on_fork(before=self._hold, in_parent=self._let_go, in_child=self._let_go)
 
     def add(self, database: Database) -> None:
         with self._joining:
@@ -238,6 +236,7 @@ class _Process:
 
     def make_room(self, database: Database) -> None:
         """Keep a process that uses a file per job from running out of descriptors."""
+        on_exit(ExitStage.STORES, self._close)
         with self.opening:
             self._recent.pop(database, None)
             self._recent[database] = None

@@ -8,8 +8,7 @@ from itertools import accumulate, chain, pairwise
 
 import msgpack
 
-from agentguard._stores.protocol import Append
-from agentguard._stores.refusals import lease_void, records_missing, wrong_position
+from agentguard._stores.protocol import Append, lease_void, records_missing, wrong_position
 
 Statement = tuple[str, Sequence[object]]
 
@@ -48,12 +47,16 @@ def insert(writes: Sequence[Append]) -> Statement | None:
     A void lease or a wrong position leaves ``run`` null, which fails the whole statement.
     """
     if len(writes) == 1:
-        return _insert(1), _row(writes[0])
+        return None if _is_large(writes[0]) else (_insert(1), _row(writes[0]))
     if len(writes) > _ROWS_AT_ONCE or sum(len(record) for write in writes for record in write.records) > _BYTES_AT_ONCE:
         return None
     if len({write.lease.run_id for write in writes}) < len(writes):
         return None
     return _insert(len(writes)), list(chain.from_iterable(map(_row, writes)))
+
+
+def _is_large(write: Append) -> bool:
+    return sum(map(len, write.records)) > _BYTES_AT_ONCE
 
 
 @functools.cache
@@ -84,11 +87,23 @@ def append(connection: sqlite3.Connection, writes: Sequence[Append]) -> Iterator
 
 
 def _attempt(connection: sqlite3.Connection, writes: Sequence[Append]) -> bool:
-    if statement := insert(writes):
-        with suppress(sqlite3.IntegrityError):
+    with suppress(sqlite3.IntegrityError):
+        if statement := insert(writes):
             connection.execute(*statement)
             return True
+        if len(writes) == 1:
+            _insert_large(connection, writes[0])
+            return True
     return False
+
+
+def _insert_large(connection: sqlite3.Connection, write: Append) -> None:
+    """A row for each record, filled in place: SQLite would copy a bound value twice."""
+    statement = _insert(1).replace("?5", "zeroblob(?5)")
+    for position, record in enumerate(write.records, write.position):
+        row = connection.execute(statement, (write.lease.run_id, write.lease.token, position, 1, len(record))).lastrowid
+        with connection.blobopen("writes", "data", row or 0) as blob:
+            blob.write(record)
 
 
 def _diagnose(connection: sqlite3.Connection, write: Append) -> Exception | None:

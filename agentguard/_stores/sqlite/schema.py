@@ -6,7 +6,7 @@ import time
 from agentguard._base.errors import CorruptData, StoreError
 
 APPLICATION_ID = int.from_bytes(b"AgGd")
-VERSION = 1
+VERSION = 2
 
 # The writes of all runs go to the end of one table with no index, so that a commit for a hundred runs dirties a few
 # adjacent pages. A run finds its own by following `previous` back from `last`.
@@ -44,33 +44,42 @@ _TABLES = (
     "CREATE TABLE chunks (id INTEGER PRIMARY KEY, blob INTEGER NOT NULL, data BLOB NOT NULL)",
     "CREATE INDEX chunks_of_blob ON chunks (blob)",
     f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {VERSION}",
 )
+_LABELS = (
+    "ALTER TABLE runs ADD COLUMN label TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE runs ADD COLUMN due REAL",
+    "ALTER TABLE runs ADD COLUMN detail TEXT NOT NULL DEFAULT ''",
+    "CREATE INDEX unfinished_runs ON runs (label, due) WHERE NOT finished",
+)
+_MIGRATIONS = (_TABLES, _LABELS)
+"""The statements that lead from each version to the next, starting with an empty file."""
 
 
-def is_set_up(connection: sqlite3.Connection, path: str) -> bool:
-    """Tell our database from an empty one, and refuse any other."""
+def version_of(connection: sqlite3.Connection, path: str) -> int:
+    """The version of our tables, or 0 for an empty database. Any other database is refused."""
     [(application, version, tables)] = connection.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
     ).fetchall()
     if not application and not tables:
-        return False
+        return 0
     if application != APPLICATION_ID:
         raise StoreError(f"{path} is another program's SQLite database: give agentguard a file of its own")
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise CorruptData(f"{path} has schema version {version}, and this agentguard reads {VERSION}: upgrade it")
-    return True
+    return int(version)
 
 
 def set_up(connection: sqlite3.Connection, path: str, patience: float) -> None:
-    ready = is_set_up(connection, path)
+    """Create the tables, or bring them up to date. Only writing does this: reading leaves an old file as it is."""
+    ready = version_of(connection, path) == VERSION
     _switch_to_wal(connection, patience)
     if not ready:
         with connection:
             connection.execute("BEGIN IMMEDIATE")
-            if not is_set_up(connection, path):
-                for statement in _TABLES:
+            for statements in _MIGRATIONS[version_of(connection, path) :]:
+                for statement in statements:
                     connection.execute(statement)
+            connection.execute(f"PRAGMA user_version = {VERSION}")
 
 
 def _switch_to_wal(connection: sqlite3.Connection, patience: float) -> None:

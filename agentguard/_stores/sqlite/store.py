@@ -1,13 +1,13 @@
 """The store protocol on SQLite, and its leases."""
 
+import json
 import os
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from agentguard._base.errors import CorruptData
-from agentguard._stores.protocol import Append, Lease, RunEntry
-from agentguard._stores.refusals import lease_void, run_held
+from agentguard._stores.protocol import Append, Label, Lease, RunEntry, lease_void, run_held
 from agentguard._stores.sqlite import journals
 from agentguard._stores.sqlite.blobs import Blobs
 from agentguard._stores.sqlite.database import Database
@@ -18,8 +18,10 @@ _CREATE = """
     INSERT INTO runs (run_id, token, owner, expires, finished, updated_at)
     VALUES (CASE WHEN NOT EXISTS (SELECT 1 FROM runs WHERE '.' || run_id = '.' || ?1) THEN ?1 END, ?2, ?3, ?4, 0, ?5)
 """
+_RENEW = f"UPDATE runs SET expires = ? WHERE {_HELD}"
 _RELEASE = f"UPDATE runs SET token = NULL, owner = NULL, expires = 0, finished = ?, updated_at = ? WHERE {_HELD}"
-_ENTRIES = "SELECT run_id, finished, updated_at, CASE WHEN expires > ? THEN owner END FROM runs"
+_ENTRY = "run_id, finished, updated_at, CASE WHEN expires > ? THEN owner END"
+_UNLABELLED_RUNS = "(SELECT *, '' AS label, NULL AS due, '' AS detail FROM runs)"
 
 
 class SQLiteStore(Blobs):
@@ -47,14 +49,22 @@ class SQLiteStore(Blobs):
             connection.execute(
                 "INSERT INTO runs (run_id, token, owner, expires, finished, updated_at) VALUES (?1, ?2, ?3, ?4, 0, ?5)"
                 " ON CONFLICT (run_id)"
-                " DO UPDATE SET token = ?2, owner = ?3, expires = ?4, finished = 0, updated_at = ?5",
+                " DO UPDATE SET token = ?2, owner = ?3, expires = ?4, finished = 0, updated_at = ?5,"
+                " label = '', due = NULL, detail = ''",
                 (run_id, token, owner, now + seconds, now),
             )
         return Lease(run_id, owner, token)
 
     def renew(self, lease: Lease, seconds: float) -> None:
+        if not self.renew_all([(lease, seconds)])[0]:
+            raise lease_void(lease)
+
+    def renew_all(self, leases: Sequence[tuple[Lease, float]]) -> list[bool]:
         with self._database.transaction() as connection:
-            _change(connection, lease, "UPDATE runs SET expires = ?", time.time() + seconds)
+            rows = [(time.time() + seconds, lease.run_id, lease.token) for lease, seconds in leases]
+            if connection.executemany(_RENEW, rows).rowcount == len(rows):
+                return [True] * len(rows)
+            return [bool(connection.execute(_RENEW, row).rowcount) for row in rows]
 
     def release(self, lease: Lease, *, finished: bool) -> None:
         values = finished, time.time(), lease.run_id, lease.token
@@ -90,7 +100,8 @@ class SQLiteStore(Blobs):
     def _drop_records(self, lease: Lease, then: str) -> None:
         with self._database.transaction() as connection:
             journals.drop(connection, lease.run_id)
-            _change(connection, lease, then)
+            if not connection.execute(f"{then} WHERE {_HELD}", (lease.run_id, lease.token)).rowcount:
+                raise lease_void(lease)
 
     def runs(self, *, finished_before: float | None = None) -> list[RunEntry]:
         if finished_before is None:
@@ -101,13 +112,40 @@ class SQLiteStore(Blobs):
         return next(iter(self._entries("WHERE run_id = ?", run_id)), None)
 
     def _entries(self, condition: str, *values: object) -> list[RunEntry]:
-        rows = self._database.query(f"{_ENTRIES} {condition}", (time.time(), *values))
+        rows = self._database.query(f"SELECT {_ENTRY} FROM runs {condition}", (time.time(), *values))
         return [RunEntry(run_id, bool(finished), updated_at, owner) for run_id, finished, updated_at, owner in rows]
+
+    def label(self, labels: Sequence[tuple[Lease, Label]]) -> None:
+        with self._database.transaction() as connection:
+            connection.executemany(
+                f"UPDATE runs SET label = ?, due = ?, detail = ? WHERE {_HELD}",
+                [(*label, lease.run_id, lease.token) for lease, label in labels],
+            )
+
+    def unfinished_runs(
+        self,
+        *,
+        labels: Collection[str] | None = None,
+        run_ids: Collection[str] | None = None,
+        due_by: float | None = None,
+    ) -> list[tuple[RunEntry, Label]]:
+        conditions = {
+            " AND label IN (SELECT value FROM json_each(?))": None if labels is None else json.dumps([*labels]),
+            " AND run_id IN (SELECT value FROM json_each(?))": None if run_ids is None else json.dumps([*run_ids]),
+            " AND due <= ?": due_by,
+        }
+        given = {condition: value for condition, value in conditions.items() if value is not None}
+        table = _UNLABELLED_RUNS if self._database.query("PRAGMA user_version") == [(1,)] else "runs"
+        statement = f"SELECT {_ENTRY}, label, due, detail FROM {table} WHERE NOT finished{''.join(given)}"
+        return [
+            (RunEntry(run_id, False, updated_at, owner), Label(*label))
+            for run_id, _, updated_at, owner, *label in self._database.query(statement, (time.time(), *given.values()))
+        ]
+
+    def finished_runs(self, limit: int | None) -> list[RunEntry]:
+        statement = "SELECT run_id, updated_at FROM runs WHERE finished ORDER BY updated_at DESC LIMIT ?"
+        rows = self._database.query(statement, (-1 if limit is None else limit,))
+        return [RunEntry(run_id, True, updated_at, None, "finished") for run_id, updated_at in rows]
 
     def close(self) -> None:
         self._database.close()
-
-
-def _change(connection: sqlite3.Connection, lease: Lease, statement: str, *values: object) -> None:
-    if not connection.execute(f"{statement} WHERE {_HELD}", (*values, lease.run_id, lease.token)).rowcount:
-        raise lease_void(lease)
