@@ -20,7 +20,11 @@ def _machine() -> str:
     return socket.gethostname()
 
 
-def _has_died(owner: str) -> bool:
+def this_process() -> str:
+    return f"process {os.getpid()} on {_machine()}"
+
+
+def has_died(owner: str) -> bool:
     pid, _, machine = owner.removeprefix("process ").partition(" on ")
     if machine != _machine() or not pid.isdigit():
         return False
@@ -36,15 +40,15 @@ def _has_died(owner: str) -> bool:
 
 
 def acquire(store: Store, run_id: str, seconds: float) -> Lease:
-    me = f"process {os.getpid()} on {_machine()}"
+    me = this_process()
     try:
         return store.acquire(run_id, me, seconds)
     except RunLocked as locked:
-        if not _has_died(locked.owner):
+        if not has_died(locked.owner):
             raise
         return store.acquire(run_id, me, seconds, replacing=locked.owner)
 
 
 def as_it_stands(entry: RunEntry) -> RunEntry:
     """The entry without an owner who is known to have died."""
-    return replace(entry, owner=None) if entry.owner is not None and _has_died(entry.owner) else entry
+    return replace(entry, owner=None) if entry.owner is not None and has_died(entry.owner) else entry

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from agentguard._runtime.process import on_fork
+from agentguard._stores.limits import MemoryLimits, SharedLimits
 from agentguard._stores.protocol import Append, Lease, RunEntry, lease_void, run_held, wrong_position
 
 
@@ -41,6 +42,7 @@ class MemoryStore:
         self._lock = _shared_lock()
         self._runs: dict[str, _Run] = {}
         self._blobs: dict[str, bytes] = {}
+        self._limits = MemoryLimits()
 
     def __repr__(self) -> str:
         return f"MemoryStore({self.url!r})"
@@ -123,6 +125,9 @@ class MemoryStore:
         with self._lock:
             for key in keys:
                 self._blobs.pop(key, None)
+
+    def shared_limits(self) -> SharedLimits:
+        return self._limits
 
     def close(self) -> None:
         """There is nothing to give back, and the data stays."""

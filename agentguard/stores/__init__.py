@@ -2,6 +2,7 @@
 
 from agentguard._base.errors import CorruptData, RunLocked, StoreError
 from agentguard._stores.addresses import Address
+from agentguard._stores.limits import LimitRecord, SharedLimits, SharesLimits
 from agentguard._stores.protocol import (
     Append,
     BulkRenewal,
@@ -27,9 +28,12 @@ __all__ = [
     "EffectDurability",
     "Label",
     "Lease",
+    "LimitRecord",
     "RunEntry",
     "RunIndex",
     "RunLocked",
+    "SharedLimits",
+    "SharesLimits",
     "Store",
     "StoreError",
     "default_url",

@@ -28,6 +28,7 @@ _TABLES = f"""
     CREATE INDEX unfinished_runs ON {{schema}}.runs (label, due) WHERE NOT finished;
     CREATE TABLE {{schema}}.records (run bigint, position integer, data bytea NOT NULL, PRIMARY KEY (run, position));
     CREATE TABLE {{schema}}.blobs (key text COLLATE "C" PRIMARY KEY, data bytea NOT NULL);
+    CREATE TABLE {{schema}}.limits (name text COLLATE "C" PRIMARY KEY, data bytea NOT NULL);
     CREATE TABLE {{schema}}.agentguard_version AS SELECT {VERSION} AS version;
 """
 

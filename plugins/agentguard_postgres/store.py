@@ -8,12 +8,14 @@ from agentguard.stores import (
     Label,
     Lease,
     RunEntry,
+    SharedLimits,
     StoreError,
     lease_void,
     records_missing,
     run_held,
     wrong_position,
 )
+from agentguard_postgres.limits import PostgresLimits
 from agentguard_postgres.server import CONNECTIONS, Server
 
 _NOW = "date_part('epoch', clock_timestamp())"
@@ -224,6 +226,9 @@ class PostgresStore:
     def delete_blobs(self, keys: Sequence[str]) -> None:
         if keys:
             self._server.run("DELETE FROM {schema}.blobs WHERE key = ANY(%s)", (list(keys),))
+
+    def shared_limits(self) -> SharedLimits:
+        return PostgresLimits(self._server)
 
     def close(self) -> None:
         self._server.close()

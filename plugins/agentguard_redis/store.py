@@ -6,8 +6,19 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from agentguard.stores import Append, Label, Lease, RunEntry, lease_void, records_missing, run_held, wrong_position
+from agentguard.stores import (
+    Append,
+    Label,
+    Lease,
+    RunEntry,
+    SharedLimits,
+    lease_void,
+    records_missing,
+    run_held,
+    wrong_position,
+)
 from agentguard_redis import scripts
+from agentguard_redis.limits import RedisLimits
 from agentguard_redis.server import Server
 
 _LAYOUT_VERSION = 1
@@ -165,6 +176,9 @@ class RedisStore:
     def delete_blobs(self, keys: Sequence[str]) -> None:
         for batch in _batches(keys):
             self._server.run(scripts.DELETE_BLOBS, [self._blob_index, *map(self._blob_key, batch)], batch)
+
+    def shared_limits(self) -> SharedLimits:
+        return RedisLimits(self._server)
 
     def close(self) -> None:
         self._server.close()

@@ -7,10 +7,12 @@ import time
 from collections.abc import Collection, Sequence
 
 from agentguard._base.errors import CorruptData
+from agentguard._stores.limits import SharedLimits
 from agentguard._stores.protocol import Append, Label, Lease, RunEntry, lease_void, run_held
 from agentguard._stores.sqlite import journals
 from agentguard._stores.sqlite.blobs import Blobs
 from agentguard._stores.sqlite.database import Database
+from agentguard._stores.sqlite.limits import SQLiteLimits
 
 _HELD = "run_id = ? AND token = ?"
 # Fails for a run that exists, also if only the spare index knows of it.
@@ -146,6 +148,9 @@ class SQLiteStore(Blobs):
         statement = "SELECT run_id, updated_at FROM runs WHERE finished ORDER BY updated_at DESC LIMIT ?"
         rows = self._database.query(statement, (-1 if limit is None else limit,))
         return [RunEntry(run_id, True, updated_at, None, "finished") for run_id, updated_at in rows]
+
+    def shared_limits(self) -> SharedLimits:
+        return SQLiteLimits(self._database)
 
     def close(self) -> None:
         self._database.close()

@@ -5,12 +5,10 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from agentguard._codec.decoding import decode
-from agentguard._codec.encoding import LARGE, encode, encode_if_small
+from agentguard._codec.encoding import encode
 from agentguard._codec.known import KnownTypes
 from agentguard._runtime.loop import running_loop
 from agentguard._runtime.process import start_thread
-
-__all__ = ["LARGE", "decode_off_loop", "encode_if_small", "encode_off_loop"]
 
 T = TypeVar("T")
 
