@@ -7,17 +7,24 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import datetime
-from typing import IO
+from typing import IO, Any
 
 import click
 
+from agentguard._cli.files import file_options, print_notes, refuse_to_overwrite_store
 from agentguard._cli.options import console, json_option, plain, print_json, store_option
+from agentguard._history.arrays import Mask
+from agentguard._history.false_kills import list_timeouts, mark_false_kill
+from agentguard._history.files.exporting import export_csv
+from agentguard._history.files.importing import import_file
+from agentguard._history.files.source import HistoryFile
+from agentguard._history.summaries import TaskSummary, summarize
+from agentguard._history.table import Table
 from agentguard._stores.urls import open_store
-from agentguard.prediction import history as stored
 
 _EMPTY = (
     "No history in {url} yet. Steps with learned limits and resumable runs record it, "
-    "AGENTGUARD_HISTORY=1 records every step, and `agentguard history import FILE` reads CSV, Jaeger or OTLP."
+    "AGENTGUARD_HISTORY=1 records every step, and `agentguard history import FILE` adds yours."
 )
 _task_option = click.option("--task", metavar="NAME", help="Only this task.")
 
@@ -29,22 +36,24 @@ def history() -> None:
 
 @history.command("import")
 @click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False))
+@file_options
 @store_option
 @json_option
-def import_(files: tuple[str, ...], store: str | None, as_json: bool) -> None:
-    """Add the runs in CSV, Jaeger JSON or OTLP JSON files, plain or gzipped.
+def import_(files: tuple[str, ...], store: str | None, as_json: bool, **reading: Any) -> None:
+    """Add the runs in files, plain or gzipped.
 
-    A CSV file needs the columns started_at, task and duration_s. Each file is added whole or not at all, and rows
-    that history holds already are not added again.
+    A file is CSV with the columns started_at, task and duration_s, JMeter CSV, a GNU parallel job log, JUnit XML, or
+    Jaeger, Zipkin or OTLP JSON. Each is added whole or not at all, and no run is added twice.
     """
     results = []
-    for file in files:
+    for file in (HistoryFile(path, **reading) for path in files):
         with console(stderr=True).status("Importing"):
-            result = stored.import_file(open_store(store), file)
+            result = import_file(open_store(store), file)
+        print_notes(file)
         results.append(result)
         if not as_json:
             known = f"; {result.known:,} already there" if result.known else ""
-            click.echo(f"Added {result.added:,} row{'s' * (result.added != 1)} from {plain(file)}{known}.")
+            click.echo(f"Added {result.added:,} row{'s' * (result.added != 1)} from {plain(str(file.path))}{known}.")
     surplus = results[-1].surplus
     if as_json:
         print_json({"added": sum(r.added for r in results), "known": sum(r.known for r in results), "surplus": surplus})
@@ -62,8 +71,8 @@ def import_(files: tuple[str, ...], store: str | None, as_json: bool) -> None:
 @json_option
 def show(task: str | None, store: str | None, as_json: bool) -> None:
     """Summarize each task. Percentiles are over the runs that finished."""
-    table = stored.Table.load(open_store(store))
-    summaries = stored.summarize(table, within=_only(table, task))
+    table = Table.load(open_store(store))
+    summaries = summarize(table, within=_only(table, task))
     if as_json:
         print_json([dataclasses.asdict(summary) for summary in summaries])
     elif not summaries:
@@ -80,8 +89,8 @@ def show(task: str | None, store: str | None, as_json: bool) -> None:
 @json_option
 def timeouts(task: str | None, limit: int, store: str | None, as_json: bool) -> None:
     """List the latest timeouts, with the ids that false-kill takes."""
-    table = stored.Table.load(open_store(store))
-    found = stored.list_timeouts(table, within=_only(table, task), limit=limit)
+    table = Table.load(open_store(store))
+    found = list_timeouts(table, within=_only(table, task), limit=limit)
     if as_json:
         fields = ("started_at", "task", "tenant", "duration", "cause", "action", "stage", "attempt", "run_id")
         print_json(
@@ -113,7 +122,7 @@ def false_kill(timeout_id: str, took: float | None, store: str | None, as_json: 
 
     `agentguard history timeouts` lists the ids.
     """
-    marked = stored.mark_false_kill(open_store(store), timeout_id, took=took)
+    marked = mark_false_kill(open_store(store), timeout_id, took=took)
     if as_json:
         print_json({"id": timeout_id, "marked": marked})
     else:
@@ -130,7 +139,9 @@ def export(file: str | None, out: str | None, task: str | None, store: str | Non
     if file and out:
         raise click.UsageError("give FILE or --out, not both")
     path = file or out or "-"
-    table = stored.Table.load(open_store(store))
+    if path != "-":
+        refuse_to_overwrite_store(path, store)
+    table = Table.load(open_store(store))
     _only(table, task)
     with ExitStack() as stack:
         data: IO[bytes] | gzip.GzipFile = sys.stdout.buffer if path == "-" else stack.enter_context(open(path, "wb"))
@@ -138,12 +149,12 @@ def export(file: str | None, out: str | None, task: str | None, store: str | Non
             data = stack.enter_context(gzip.GzipFile("", "wb", compresslevel=3, fileobj=data))
         text = io.TextIOWrapper(data, encoding="utf-8", errors="backslashreplace", newline="")
         stack.callback(text.detach)
-        count = stored.export_csv(table, text, task=task)
+        count = export_csv(table, text, task=task)
     if path != "-":
         click.echo(f"Wrote {count:,} row{'s' * (count != 1)} to {plain(path)}.")
 
 
-def _only(table: "stored.Table", task: str | None) -> "stored.Mask | None":
+def _only(table: Table, task: str | None) -> Mask | None:
     if task is None:
         return None
     rows = table.labels("task").among(task)
@@ -152,7 +163,7 @@ def _only(table: "stored.Table", task: str | None) -> "stored.Mask | None":
     return rows
 
 
-def _summary_cells(summary: "stored.TaskSummary") -> list[str]:
+def _summary_cells(summary: TaskSummary) -> list[str]:
     drift = summary.drift
     return [
         summary.task,
@@ -174,10 +185,10 @@ def _seconds(value: float | None) -> str:
 
 
 def _print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], *, text_column: int) -> None:
-    from rich.table import Table
+    from rich import table as rich
 
     filled = [index for index in range(len(headings)) if any(row[index] for row in rows)]
-    table = Table(box=None, header_style="bold", pad_edge=False)
+    table = rich.Table(box=None, header_style="bold", pad_edge=False)
     for index in filled:
         if index == text_column:
             table.add_column(headings[index], overflow="fold", style="cyan")

@@ -1,15 +1,16 @@
 """``agentguard replay``: what learned limits would have done to recorded runs."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
 from agentguard._budgets.timings import show
+from agentguard._cli.files import file_options, print_notes
 from agentguard._cli.options import Duration, console, json_option, print_json
-
-if TYPE_CHECKING:
-    from agentguard._predictor.backtest import Report
+from agentguard._history.files.read import read_rows
+from agentguard._history.files.source import HistoryFile
+from agentguard._predictor import backtest
 
 
 @click.command()
@@ -26,30 +27,36 @@ if TYPE_CHECKING:
 )
 @click.option("--task", metavar="NAME", help="Only this task.")
 @click.option("--no-train", is_flag=True, help="Use profiles alone, as without the train extra.")
+@file_options
 @json_option
 def replay(
-    file: str, default: float | None, false_kill_rate: float, task: str | None, no_train: bool, as_json: bool
+    file: str,
+    default: float | None,
+    false_kill_rate: float,
+    task: str | None,
+    no_train: bool,
+    as_json: bool,
+    **reading: Any,
 ) -> None:
     """Run the history in FILE under learned limits, a fixed limit and common rules, as if each had been live.
 
-    FILE is CSV, Jaeger JSON or OTLP JSON, as for `history import`. No store is read or written.
+    FILE is in any format that `history import` reads. No store is read or written.
     """
-    from agentguard._history.files.read import read_rows
-    from agentguard._predictor import backtest as replaying
-
+    runs = HistoryFile(file, **reading)
     with console(stderr=True).status("Replaying"):
-        rows = [row for row in read_rows(file) if task in (None, row.task)]
+        rows = [row for row in read_rows(runs) if task in (None, row.task)]
+        print_notes(runs)
         if task is not None and not rows:
             raise ValueError(f"{file} has no task named {task!r}")
         train = False if no_train else None
-        report = replaying.replay(rows, default=default, false_kill_rate=false_kill_rate, train=train)
+        report = backtest.replay(rows, default=default, false_kill_rate=false_kill_rate, train=train)
     if as_json:
         print_json(asdict(report))
     else:
         _print(report)
 
 
-def _print(report: "Report") -> None:
+def _print(report: backtest.Report) -> None:
     from rich.table import Table
 
     table = Table("policy", box=None, header_style="bold", pad_edge=False)

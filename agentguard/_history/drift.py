@@ -14,7 +14,7 @@ LEAST_RUNS = 10
 
 
 @dataclass(frozen=True, slots=True)
-class Drift:
+class DriftMeasure:
     recent: float
     """The median seconds of the last 3 days."""
     baseline: float
@@ -24,7 +24,7 @@ class Drift:
     """Whether ``ratio`` passes the ``alert_drift`` setting."""
 
 
-def measure_drift(started_at: ArrayLike, durations: ArrayLike, *, now: float) -> Drift | None:
+def measure_drift(started_at: ArrayLike, durations: ArrayLike, *, now: float) -> DriftMeasure | None:
     """Compare one task's finished runs, given in any order. ``None`` while either period has too few."""
     age = now - np.asarray(started_at, dtype=float)
     seconds = np.asarray(durations, dtype=float)
@@ -34,4 +34,4 @@ def measure_drift(started_at: ArrayLike, durations: ArrayLike, *, now: float) ->
     recent, baseline = (float(np.median(period)) for period in periods)
     if baseline == 0:
         return None
-    return Drift(recent, baseline, recent / baseline, recent / baseline > settings.alert_drift)
+    return DriftMeasure(recent, baseline, recent / baseline, recent / baseline > settings.alert_drift)

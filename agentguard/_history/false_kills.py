@@ -12,7 +12,7 @@ from agentguard._base import checks
 from agentguard._history.arrays import Indexes, Mask
 from agentguard._history.rows import FALSE_KILL, FINISHED, LONGEST, HistoryRow, as_columns
 from agentguard._history.segments import format as segments
-from agentguard._history.segments import index as archive
+from agentguard._history.segments import index
 from agentguard._history.table import Table
 from agentguard._stores.protocol import Store
 
@@ -20,7 +20,7 @@ ASSUMED_OVERRUN = 1.5
 
 
 @dataclass(frozen=True, slots=True)
-class Timeout:
+class RecordedTimeout:
     id: str
     row: HistoryRow
     false_kill: bool
@@ -101,7 +101,7 @@ def _ids(table: Table, indexes: Indexes, cut_after: str) -> list[str]:
     ]
 
 
-def list_timeouts(table: Table, *, within: Mask | None = None, limit: int = 20) -> list[Timeout]:
+def list_timeouts(table: Table, *, within: Mask | None = None, limit: int = 20) -> list[RecordedTimeout]:
     """List the latest timeouts, newest first."""
     timed_out = table.labels("outcome").among("timeout")
     indexes = np.flatnonzero(timed_out if within is None else timed_out & within)
@@ -109,7 +109,7 @@ def list_timeouts(table: Table, *, within: Mask | None = None, limit: int = 20) 
     described = zip(
         _ids(table, indexes, "duration"), table.rows(indexes), _marked(table)[indexes].tolist(), strict=True
     )
-    return [Timeout(*fields) for fields in described]
+    return [RecordedTimeout(*fields) for fields in described]
 
 
 def mark_false_kill(store: Store, timeout_id: str, *, took: checks.Seconds | None = None) -> bool:
@@ -122,13 +122,13 @@ def mark_false_kill(store: Store, timeout_id: str, *, took: checks.Seconds | Non
     ids = _ids(table, indexes, "duration")
     if timeout_id not in ids:
         raise ValueError(f"no timeout has the id {timeout_id!r}; `agentguard history timeouts` lists them")
-    index = indexes[ids.index(timeout_id)]
-    (row,) = table.rows(np.array([index]))
+    row_index = indexes[ids.index(timeout_id)]
+    (row,) = table.rows(np.array([row_index]))
     needed = row.duration * ASSUMED_OVERRUN if took is None else checks.seconds("took", took)
     if not row.duration <= needed < LONGEST:
         raise ValueError(f"took must be finite, and at least the {row.duration:g} s after which the run was cut")
-    if _marked(table)[index]:
+    if _marked(table)[row_index]:
         return False
     healthy = row._replace(duration=needed, outcome="ok", limit=row.duration, cause=FALSE_KILL, action="")
-    archive.write(store, segments.build(as_columns([healthy]), archive.new_first_id()))
+    index.write(store, segments.build(as_columns([healthy]), index.new_first_id()))
     return True

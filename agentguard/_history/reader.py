@@ -5,9 +5,9 @@ from itertools import chain
 from operator import attrgetter
 
 from agentguard._history.rows import FALSE_KILL, HistoryRow, as_rows
-from agentguard._history.segments import index as archive
+from agentguard._history.segments import index
 from agentguard._history.segments.format import Part, Ranges
-from agentguard._history.segments.index import Entry, Seen
+from agentguard._history.segments.index import Seen, SegmentKey
 from agentguard._stores.protocol import Store
 
 
@@ -18,7 +18,7 @@ class Follower:
         self._store = store
         self._own_ids = own_ids
         self._seen = Seen()
-        self._known: dict[Entry, Ranges] = {}
+        self._known: dict[SegmentKey, Ranges] = {}
 
     def poll(self, limit: int = 100_000) -> list[HistoryRow]:
         """Return the rows that others have stored since the last look, oldest first, each once.
@@ -30,7 +30,7 @@ class Follower:
 
     def look(self, limit: int) -> list[HistoryRow]:
         seen, known = self._seen.copy(), self._known.copy()
-        rows = _newest(list(archive.scan(self._store, seen, known)), limit)
+        rows = _newest(list(index.scan(self._store, seen, known)), limit)
         # Forget the ids of rows that have been dropped from the store.
         if len(seen) > 1000 + 2 * sum(map(len, known.values())):
             seen = Seen(chain(*self._known.values(), *known.values()))

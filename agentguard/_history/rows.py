@@ -7,6 +7,8 @@ Features = Mapping[str, float | str | bool | None]
 
 
 class HistoryRow(NamedTuple):
+    """One attempt at a task: what ran, how long it took and how it ended."""
+
     started_at: float
     """Unix time."""
     task: str
@@ -20,7 +22,10 @@ class HistoryRow(NamedTuple):
     limit: float | None = None
     """The seconds in force; in shadow mode, the learned limit that would have been."""
     cause: str = ""
-    """What cut it: ``limit``, ``parent``, ``idle`` or ``stalled``. ``shadow`` if ``limit`` would have."""
+    """What cut it: ``limit``, ``parent``, ``idle`` or ``stalled``. ``shadow`` if ``limit`` would have.
+
+    ``pool`` if the call was given up while it waited for a slot, and never ran.
+    """
     action: str = ""
     """What was done about a failure: ``retry``, ``fallback``, ``skipped`` (an optional budget) or ``raised``."""
     stage: str = ""
@@ -38,6 +43,8 @@ class HistoryRow(NamedTuple):
     """Seconds spent waiting for a slot of ``pool``."""
     hedged: bool = False
     """Whether this was the extra attempt of a hedge."""
+    origin: str = ""
+    """The module and qualified name of the step's function. Empty if the step was given a name, or was imported."""
 
 
 Columns = Mapping[str, Sequence[Any]]

@@ -7,7 +7,7 @@ import numpy as np
 
 from agentguard._base.settings import settings
 from agentguard._history.arrays import Floats, Mask
-from agentguard._history.drift import Drift, measure_drift
+from agentguard._history.drift import DriftMeasure, measure_drift
 from agentguard._history.false_kills import FalseKills, find_false_kills
 from agentguard._history.rows import FALSE_KILL, FINISHED
 from agentguard._history.table import Table
@@ -46,7 +46,7 @@ class TaskSummary:
     """The tier that predicted the last attempt."""
     first_seen: float
     last_seen: float
-    drift: Drift | None
+    drift: DriftMeasure | None
     """As of the last attempt."""
 
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from agentguard._history.arrays import Floats, Indexes, Labels, labels, narrowed, numbers
 from agentguard._history.rows import HistoryRow, as_rows
-from agentguard._history.segments import index as archive
+from agentguard._history.segments import index
 from agentguard._history.segments.format import Part, Ranges
-from agentguard._history.segments.index import Entry
+from agentguard._history.segments.index import SegmentKey
 from agentguard._history.writer import history_for
 from agentguard._stores.protocol import Store
 
@@ -16,7 +16,7 @@ from agentguard._stores.protocol import Store
 class Table:
     """All of a store's history at one moment, in the order it was stored. Columns are unpacked on first use."""
 
-    def __init__(self, parts: Sequence[Part], entries: Iterable[Entry] = ()) -> None:
+    def __init__(self, parts: Sequence[Part], entries: Iterable[SegmentKey] = ()) -> None:
         self.parts = parts
         self._entries = set(entries)
         self._numbers: dict[str, Floats] = {}
@@ -25,12 +25,12 @@ class Table:
     @classmethod
     def load(cls, store: Store) -> "Table":
         history_for(store).flush()
-        known: dict[Entry, Ranges] = {}
-        return cls(list(archive.scan(store, known=known)), known)
+        known: dict[SegmentKey, Ranges] = {}
+        return cls(list(index.scan(store, known=known)), known)
 
     def is_current(self, store: Store) -> bool:
         """Whether the store's history is still as it was loaded. Costs one listing."""
-        return self._entries == set(archive.entries(store))
+        return self._entries == set(index.entries(store))
 
     def __len__(self) -> int:
         return sum(part.rows for part in self.parts)

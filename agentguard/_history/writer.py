@@ -12,10 +12,11 @@ from functools import cache
 
 from agentguard._base import checks
 from agentguard._base.settings import settings
+from agentguard._history.pools import PoolReporter, WatchedPool
 from agentguard._history.reader import Follower
 from agentguard._history.rows import HistoryRow, as_columns
 from agentguard._history.segments import format as segments
-from agentguard._history.segments import index as archive
+from agentguard._history.segments import index
 from agentguard._history.segments.compaction import FAN_IN, FULL, Compactor
 from agentguard._stores.protocol import Store
 
@@ -52,8 +53,9 @@ class History:
     def _reset(self) -> None:
         self._buffer: deque[HistoryRow] = deque(maxlen=BUFFER_ROWS)
         self._unsent: segments.Segment | None = None
-        self._first_id = self._next_id = archive.new_first_id()
+        self._first_id = self._next_id = index.new_first_id()
         self._compactor = Compactor(self.store)
+        self._pools = PoolReporter(self.store)
         self._writes_since_tidy = FAN_IN  # a short-lived process tidies too
         self._rows_since_tidy = 0
         self._running = False
@@ -70,6 +72,13 @@ class History:
             self._start()
         elif len(self._buffer) >= FULL:
             self._hurry()
+
+    def watch_pool(self, pool: WatchedPool) -> None:
+        """Keep the store told how full a pool is, for as long as it has work. Call it whenever work comes."""
+        if id(pool) not in self._pools.pools:
+            self._pools.pools[id(pool)] = pool
+        if not self._running:
+            self._start()
 
     def flush(self, timeout: float = 30.0) -> bool:
         """Wait until the rows added so far are stored. Returns false if the store failed or took too long."""
@@ -140,7 +149,7 @@ class History:
             self._start()
 
     def _write_round(self) -> bool:
-        """Store what is waiting, and say whether anything was stored."""
+        """Store what is waiting, and say whether there was any work."""
         before = self._next_id - (self._unsent.count if self._unsent else 0)
         try:
             self._send()
@@ -150,12 +159,13 @@ class History:
                 waiting -= len(rows)
                 self._unsent = self._segment(rows)
                 self._send()
+            busy = self._pools.report()
         except Exception as error:
             self._failing = True
             self._warn_once("history cannot be written to %s; work goes on without it (%s)", error)
             return False
         self._failing = False
-        return self._next_id > before
+        return busy or self._next_id > before
 
     def _segment(self, rows: list[HistoryRow]) -> segments.Segment | None:
         try:
@@ -173,7 +183,7 @@ class History:
         if self._unsent is None:
             return
         # A write that failed may have landed. Sent again, it has the same row ids, so it is read once.
-        archive.write(self.store, self._unsent)
+        index.write(self.store, self._unsent)
         self._writes_since_tidy += 1
         self._rows_since_tidy += self._unsent.count
         self._unsent = None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from agentguard._cli.options import plain, store_option
+from agentguard.commands import plain, refuse_to_overwrite_store, store_option
 from agentguard.stores import open_store
 
 DEFAULT_PORT = 8765
@@ -54,6 +54,8 @@ def report(out: Path, period: str, store: str | None) -> None:
     from agentguard_dashboard.board import Board
     from agentguard_dashboard.page import report_page
 
+    if str(out) != "-":
+        refuse_to_overwrite_store(out, store)
     page = report_page(Board(open_store(store)).report(period))
     if str(out) == "-":
         click.echo(page.encode(), nl=False)

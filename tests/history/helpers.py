@@ -41,7 +41,8 @@ def python(source, *arguments):
     """Start a process with ``store`` open on its first argument."""
     prelude = (
         "import os, sys, time\n"
-        "from agentguard.prediction.history import HistoryRow, history_for\n"
+        "from agentguard._history.rows import HistoryRow\n"
+        "from agentguard._history.writer import history_for\n"
         "from agentguard.stores import open_store\n"
         "store = open_store(sys.argv[1])\n"
     )

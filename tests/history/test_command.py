@@ -1,9 +1,12 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from agentguard._cli import main
+from agentguard.stores import open_store
 from tests.history.helpers import START, write_csv
 
 HEADER = ("started_at", "task", "duration_s", "outcome")
@@ -57,3 +60,34 @@ def test_marks_survive_an_export(history, target):
     history("import", target[-1] if target else "printed.csv", *other)
     assert history("show", "--json", *other) == history("show", "--json")
     assert history("timeouts", "--json", *other) == [timeout | {"false_kill": True}]
+
+
+@pytest.mark.parametrize("command", [["history", "export"], ["report", "--out"], ["train", "--out"]])
+@pytest.mark.parametrize("target", ["own.db", "own.db-wal", "other.db", "link"])
+def test_no_command_writes_over_a_store(history, capfd, command, target):
+    for name in ("own", "other"):
+        history("import", "runs.csv", "--store", f"sqlite:///{name}.db")
+        open_store(f"sqlite:///{name}.db").close()
+    Path("link").symlink_to("own.db")
+    with pytest.raises(SystemExit, match="2"):
+        main([*command, target, "--store", "sqlite:///own.db"])
+    assert "belongs to a store" in capfd.readouterr().err
+    assert [history("show", "--json", "--store", f"sqlite:///{name}.db")[0]["count"] for name in ("own", "other")] == [
+        102
+    ] * 2
+
+
+@pytest.mark.parametrize("command", [["history", "import"], ["replay", "--no-train"], ["train"]])
+def test_every_command_takes_the_options_and_names_unused_columns(capfd, command):
+    write_csv(
+        "runs.csv", [(f"01/02/2026 10:{n:02}", "scan", 900 + n, "x") for n in range(60)], ("At", "task", "Ms", "Note")
+    )
+    with pytest.raises(SystemExit, match=r"[01]"):
+        main([*command, "runs.csv", "--column", "started_at=At", "--column", "duration_ms=Ms", "--date-order", "dmy"])
+    assert "runs.csv: columns not used: Note" in capfd.readouterr().err
+
+
+def test_a_pipe_is_read_like_a_file():
+    command = [sys.executable, "-m", "agentguard", "history", "import", "/dev/stdin"]
+    text = "started_at,task,duration_s\n01/02/2026,café,1\n13/02/2026,café,1\n"
+    assert b"Added 2 rows" in subprocess.run(command, input=text.encode("cp1252"), capture_output=True).stdout

@@ -4,21 +4,11 @@ import json
 import pytest
 
 from agentguard._history.files import traces
-from agentguard.prediction.history import HistoryRow, read_rows
+from agentguard.prediction.history import HistoryRow
 
 HEADER = "started_at,task,duration_s\n"
 AT = 1770177296.5
 ISO = "2026-02-04T03:54:56.500Z"
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content):
-        path = tmp_path / "file"
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_rows(path))
-
-    return read
 
 
 def test_every_column_of_the_layout_is_read(read):
@@ -61,7 +51,10 @@ def test_files_as_people_save_them(read, text):
         (f"{ISO},scan,nan", "duration_s is 'nan'"),
         (f'{ISO},scan,"1,500"', "thousands"),
         (f"{ISO},,1", "task is empty"),
-        ("01/02/2026,scan,1", "started_at is '01/02/2026'.*ISO 8601"),
+        (
+            "01/02/2026,scan,1",
+            "started_at is '01/02/2026'.*--date-order dmy for 2026-02-01 or --date-order mdy for 2026-01-02",
+        ),
         (f"{ISO},scan", "it has 2 cells"),
         (f"{ISO},scan,1,5", "it has 4 cells"),
         (f'{ISO},"scan,1', "quotes"),
@@ -83,10 +76,12 @@ def test_lines_are_counted_across_batches(read):
         ("", "empty"),
         ("started_at,task\n", "line 1: the header lacks duration_s"),
         ("started_at,task,task,duration_s\n", "task appears twice"),
-        (f"started_at;task;duration_s\n{ISO};scan;71.621\n", "line 2: .*71621 or 71,621"),
+        (f"started_at;task;duration_s\n{ISO};scan;71.621\n", "line 2: .*--decimal"),
         (f"{HEADER}46057.16,scan,1\n", "line 2: .*day number"),
         (f"started_at,task,duration_s,outcome\n{ISO},scan,1,fine\n", "line 2: outcome is 'fine'"),
-        (HEADER.encode("utf-16"), "not UTF-8"),
+        (HEADER.encode("utf-16-le"), "--encoding utf-16-le"),
+        (b"PK\x03\x04 a workbook", "save the sheet as CSV"),
+        ("```csv\n" + HEADER, "code fence"),
         (gzip.compress((HEADER + f"{ISO},scan,1\n").encode())[:-6], "cut short"),
         ('{\n"data": [\n}', "line 3: it is not valid JSON"),
         ('{"resourceSpans": []}\n\n{"resourceSpans"\n', "line 3: it is not valid JSON"),

@@ -25,10 +25,10 @@ def test_importing_twice_adds_nothing(store):
     assert import_file(store, runs(range(100))) == Imported(0, 100, 0)
 
 
-def test_overlapping_files_add_only_what_is_new_and_true_repeats_are_kept(store):
+def test_overlapping_files_add_each_run_once(store):
     import_file(store, runs([0, 1, 1, 2]))
     import_file(store, runs([3, 2, 1, 1, 1]))
-    assert numbers(stored(store)) == [0, 1, 1, 1, 2, 3]
+    assert numbers(stored(store)) == [0, 1, 2, 3]
 
 
 def test_rows_that_differ_in_any_input_are_different_runs(store):
@@ -152,3 +152,13 @@ def test_text_stays_text_in_a_spreadsheet(store):
     cells = [cell for line in csv.reader(io.StringIO(out.getvalue(), newline="")) for cell in line]
     assert "'=1+1" in cells
     assert not [cell for cell in cells if cell.lstrip().startswith(("=", "+", "-", "@"))]
+
+
+def test_equal_runs_that_were_told_apart_stay_two_through_an_export(store, shared):
+    file = write_csv(
+        "runs.csv", [(START, "scan", 1, thread) for thread in "ab"], ("started_at", "task", "duration_s", "thread")
+    )
+    assert import_file(store, file).added == 2
+    with open("copy.csv", "w", newline="") as out:
+        export_csv(Table.load(store), out)
+    assert (import_file(shared, "copy.csv").added, import_file(store, "copy.csv").added) == (2, 0)

@@ -183,7 +183,7 @@ def test_a_damaged_segment_is_skipped_with_a_warning(store, caplog, seed):
 
 
 def test_an_unreadable_segment_is_left_alone_and_does_not_stop_compaction(store):
-    key = archive.Entry(1, 1, "later").key
+    key = archive.SegmentKey(1, 1, "later").key
     store.put_blob(key, seal(b"\x94\x02\x01\x90\x80"))
     for n in range(20):
         record(store, [row(n)])

@@ -5,7 +5,7 @@ import pytest
 
 import agentguard as ag
 from agentguard.prediction.history import (
-    Drift,
+    DriftMeasure,
     History,
     Table,
     find_false_kills,
@@ -33,7 +33,7 @@ def test_percentiles_are_of_finished_runs_and_the_count_is_of_all(store):
 def test_drift_compares_three_days_with_the_thirty_before():
     days = np.arange(0, 60, 0.1)
     seconds = np.select([days < 3, days < 33], [2.8, 2], 100)
-    assert measure_drift(-days * DAY, seconds, now=0) == Drift(2.8, 2, 1.4, True)
+    assert measure_drift(-days * DAY, seconds, now=0) == DriftMeasure(2.8, 2, 1.4, True)
     ag.configure(alert_drift=1.5)
     assert not measure_drift(-days * DAY, seconds, now=0).drifted
     assert measure_drift(-days[:35] * DAY, seconds[:35], now=0) is None

@@ -2,7 +2,7 @@
 
 import math
 import re
-from datetime import UTC, datetime
+from unicodedata import is_normalized, normalize
 from urllib.parse import quote, unquote
 
 from agentguard._history.rows import LONGEST, OUTCOMES
@@ -11,34 +11,24 @@ FEATURE_PREFIX = "f_"
 
 _UNKNOWN = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n"))
 _FLAGS = {"true": True, "false": False}
-_YEAR_FIRST = re.compile(r"^(\d{4})[/.](\d\d)[/.](\d\d)")
 _FORMULA_OR_PADDED = re.compile(r"'*[=+\-@\s]|.*\s\Z", re.DOTALL)
-_YEAR_3000 = 32_503_680_000
-
-
-def moment(cell: str) -> float:
-    """Read ISO 8601, which is UTC unless it says otherwise, or Unix time in seconds, ms, µs or ns."""
-    try:
-        if cell[4:5] == "-":
-            return _iso(cell.removesuffix("UTC").rstrip())
-        if _YEAR_FIRST.match(cell):
-            return moment(_YEAR_FIRST.sub(r"\1-\2-\3", cell))
-        count = float(cell)
-        return next(count / unit for unit in (1, 1e3, 1e6, 1e9) if 0 <= count / unit < _YEAR_3000)
-    except (ValueError, StopIteration):
-        raise ValueError("write it as ISO 8601 (2026-02-04T15:30:00Z) or as Unix time") from None
-
-
-def _iso(cell: str) -> float:
-    parsed = datetime.fromisoformat(cell)
-    return (parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)).timestamp()
+_OUTCOMES = {
+    word: outcome
+    for outcome, words in {
+        "ok": "ok success successful succeeded pass passed done complete completed finished true unset 0 101",
+        "error": "error errored err fail failed failure false",
+        "timeout": "timeout timedout deadlineexceeded 124 408 504",
+        "cancelled": "cancelled canceled aborted killed interrupted skipped",
+    }.items()
+    for word in words.split()
+}
 
 
 def _number(cell: str) -> float:
     try:
         return float(cell)
     except ValueError:
-        raise ValueError("write a plain number such as 1234.5, with no unit or thousands separator") from None
+        raise ValueError("write a plain number such as 1234.5, with no unit") from None
 
 
 def seconds(cell: str) -> float:
@@ -75,20 +65,23 @@ def flag(cell: str) -> bool:
 
 
 def outcome(cell: str) -> str:
-    word = cell.lower().replace("canceled", "cancelled")
-    if word not in OUTCOMES:
-        raise ValueError(f"it must be one of {', '.join(OUTCOMES)}")
-    return word
+    """Read a word, an HTTP status or an exit code."""
+    word = re.sub(r"[\s_-]|\.0?$", "", cell.lower())
+    if word in _OUTCOMES:
+        return _OUTCOMES[word]
+    if word.isdecimal():
+        return "ok" if 200 <= int(word) < 400 else "error"
+    raise ValueError(f"it must be one of {', '.join(OUTCOMES)}; --column outcome= leaves the column out")
 
 
 def text(cell: str) -> str:
-    """Undo ``guarded``."""
-    return cell[1:] if cell.startswith("'") and _FORMULA_OR_PADDED.match(cell) else cell
+    """Undo ``guarded``. Other text gets its accents composed, since macOS may save them apart."""
+    return cell[1:] if cell.startswith("'") and guarded(cell[1:]) == cell else normalize("NFC", cell)
 
 
 def guarded(value: str) -> str:
-    """Put an apostrophe before text that a spreadsheet would run as a formula, or that reading would trim."""
-    return "'" + value if _FORMULA_OR_PADDED.match(value) else value
+    """Put an apostrophe before text that a spreadsheet would run as a formula, or that reading would change."""
+    return "'" + value if _FORMULA_OR_PADDED.match(value) or not is_normalized("NFC", value) else value
 
 
 def feature_heading(name: str) -> str:
@@ -107,7 +100,7 @@ def feature(cell: str) -> float | str | bool | None:
         value = float(cell)
     except ValueError:
         word = cell.lower()
-        return None if word in _UNKNOWN and word != "none" else _FLAGS.get(word, cell)
+        return None if word in _UNKNOWN and word != "none" else _FLAGS.get(word, normalize("NFC", cell))
     if "_" in cell:  # float() takes 2024_01 for a number
         return cell
     return value if math.isfinite(value) else None

@@ -11,14 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import psutil
-from numpy.typing import NDArray
 
 from agentguard._base.errors import StoreError
 from agentguard._base.settings import settings
-from agentguard._history import arrays
-from agentguard._history.files.read import read_batches
+from agentguard._history.files.matching import TRACED, RunKeys, new_rows
+from agentguard._history.files.read import AnyFile, read_batches
 from agentguard._history.segments import format as segments
-from agentguard._history.segments import index as archive
+from agentguard._history.segments import index
 from agentguard._history.segments.compaction import Compactor
 from agentguard._history.segments.format import Part
 from agentguard._history.writer import history_for
@@ -27,36 +26,48 @@ from agentguard._stores.protocol import Store
 _ABANDONED_AFTER = 120.0
 _WAIT_FOR_TURN = 600.0
 
-Hashes = NDArray[np.uint64]
-
 
 @dataclass(frozen=True, slots=True)
 class Imported:
+    """What an import did.
+
+    Attributes:
+        added: The rows that were added.
+        known: The file's runs that history held already.
+        surplus: How far history is now above the ``history_rows`` setting. A process that records steps will drop
+            that many rows.
+    """
+
     added: int
     known: int
-    """Rows of the file that history held already."""
     surplus: int
-    """How far history is now above the ``history_rows`` setting. A process that records steps will drop that many."""
 
 
-def import_file(store: Store, path: str | os.PathLike[str]) -> Imported:
-    """Add the rows that history lacks. A row that the file has three times and history once is added twice."""
+def import_file(store: Store, path: AnyFile) -> Imported:
+    """Add the runs in a file that history lacks: all of them, or none.
+
+    Args:
+        store: The store that holds the history.
+        path: A file in any format that ``agentguard history import`` takes, or a ``HistoryFile`` with options.
+
+    Raises:
+        ValueError: The file is bad or ambiguous.
+        StoreError: The store failed.
+    """
     with tempfile.TemporaryFile() as spool:
-        # The whole file is checked before the store is touched. It is read once, so it may be a pipe.
-        lengths, hashes = [], []
-        next_id = archive.new_first_id()
-        for columns in read_batches(path):
-            segment = segments.build(columns, next_id)
+        # The whole file is checked before the store is touched.
+        lengths, keys = [], []
+        next_id = index.new_first_id()
+        for columns, traced in read_batches(path):
+            segment = segments.build(columns, next_id + TRACED * traced)
             next_id += segment.count
             lengths.append(spool.write(segments.encode(segment)))
-            hashes.append(_hashes(Part(segment)))
+            keys.append(RunKeys.of(Part(segment)))
         spool.seek(0)
         history_for(store).flush()
         with _transaction(store) as transaction:
-            stored = np.sort(_joined([_hashes(part) for part in archive.scan(store)]))
-            offered = _joined(hashes)
-            held = np.searchsorted(stored, offered, side="right") - np.searchsorted(stored, offered)
-            new = arrays.ranks(offered) >= held
+            stored = RunKeys.joined(map(RunKeys.of, index.scan(store)))
+            new = new_rows(RunKeys.joined(keys), stored)
             start = 0
             for length in lengths:
                 segment = segments.decode(spool.read(length))
@@ -69,33 +80,7 @@ def import_file(store: Store, path: str | os.PathLike[str]) -> Imported:
     with suppress(StoreError):  # the import is whole, and the next writer tidies too
         Compactor(store).tidy(bound=None)  # the bound is the recording application's to set
     added = int(new.sum())
-    return Imported(added, len(offered) - added, max(0, len(stored) + added - settings.history_rows))
-
-
-def _joined(hashes: list[Hashes]) -> Hashes:
-    return np.concatenate([np.empty(0, dtype=np.uint64), *hashes])
-
-
-def _hashes(part: Part) -> Hashes:
-    """Hash what makes two rows the same run, in the form that survives an export."""
-    size = arrays.numbers([part], "size")
-    numbers = (
-        np.rint(arrays.numbers([part], "started_at") * 1e6),
-        arrays.numbers([part], "duration"),
-        np.where((size >= 0) & np.isfinite(size), size, -1),
-    )
-    words = [(column + 0.0).view(np.uint64) for column in numbers]  # adding zero makes -0.0 and 0.0 alike
-    for field in ("task", "tenant", "outcome", "features"):
-        labels = arrays.labels([part], field)
-        named = np.array([hash(name or None) for name in labels.names], dtype=np.int64)
-        words.append(named.view(np.uint64).take(labels.codes))
-    mixed = np.zeros(part.rows, dtype=np.uint64)
-    for word in words:
-        mixed ^= word
-        for _ in range(2):
-            mixed ^= mixed >> np.uint64(32)
-            mixed *= np.uint64(0x9E3779B97F4A7C15)
-    return mixed
+    return Imported(added, len(new) - added, max(0, len(stored.whole) + added - settings.history_rows))
 
 
 class _Transaction:
@@ -103,15 +88,15 @@ class _Transaction:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._name = archive.new_origin()
-        self._marker = archive.UNFINISHED + self._name
+        self._name = index.new_origin()
+        self._marker = index.UNFINISHED + self._name
         self._written = 0
 
     def begin(self) -> None:
         deadline = time.monotonic() + _WAIT_FOR_TURN
         while True:
             self._sign()
-            others = [key for key in self._store.blob_keys(archive.UNFINISHED) if key != self._marker]
+            others = [key for key in self._store.blob_keys(index.UNFINISHED) if key != self._marker]
             if not any(map(self._is_running, others)):
                 break
             self._store.delete_blobs([self._marker])
@@ -125,7 +110,7 @@ class _Transaction:
         self._check()
         self._sign()
         self._written += 1
-        archive.write(self._store, segment, origin=f"{self._name}.{self._written}")
+        index.write(self._store, segment, origin=f"{self._name}.{self._written}")
 
     def commit(self) -> None:
         self._check()
@@ -154,8 +139,8 @@ class _Transaction:
             return False
 
     def _discard(self, marker: str) -> None:
-        name = marker.removeprefix(archive.UNFINISHED)
-        keys = [key for key in self._store.blob_keys(archive.SEGMENTS) if f"-{name}." in key]
+        name = marker.removeprefix(index.UNFINISHED)
+        keys = [key for key in self._store.blob_keys(index.SEGMENTS) if f"-{name}." in key]
         # A process found dead may have committed just before it ended.
         if self._store.get_blob(marker) is not None:
             self._store.delete_blobs(keys)

@@ -1,45 +1,74 @@
-"""The one reader of history files: CSV, Jaeger JSON and OTLP JSON, plain or gzipped."""
+"""The one reader of history files, which tells their format by their content."""
 
 import gzip
-import io
 import os
+import re
 import zlib
 from collections.abc import Iterator
-from itertools import chain
-from typing import IO
+from itertools import chain, islice
+from typing import NamedTuple
 
-from agentguard._history.files.csv_files import LONGEST_LINE, read_csv
+from agentguard._history.files.junit import read_junit
+from agentguard._history.files.source import BATCH, HistoryFile, Repeats, Source, opened
+from agentguard._history.files.tables import TableFile
 from agentguard._history.files.traces import read_traces
-from agentguard._history.rows import Columns, HistoryRow, as_rows
+from agentguard._history.rows import Columns, HistoryRow, as_columns, as_rows
 
-_GZIP_MAGIC = b"\x1f\x8b"
-
-
-def read_rows(path: str | os.PathLike[str]) -> Iterator[HistoryRow]:
-    """Yield a file's rows in the file's order. A bad one is a ``ValueError`` that names its line."""
-    return chain.from_iterable(map(as_rows, read_batches(path)))
+AnyFile = str | os.PathLike[str] | HistoryFile
 
 
-def read_batches(path: str | os.PathLike[str]) -> Iterator[Columns]:
-    """Yield the same rows some thousands at a time, as columns."""
-    with open(path, "rb") as raw:
-        data: IO[bytes] | gzip.GzipFile = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == _GZIP_MAGIC else raw
-        text = io.TextIOWrapper(data, encoding="utf-8-sig", newline="")
-        try:
-            yield from _read(text)
-        except UnicodeDecodeError:
-            raise ValueError(f"{os.fspath(path)}: it is not UTF-8 text; save it as UTF-8") from None
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise ValueError(f"{os.fspath(path)}: the gzip data is damaged or cut short ({error})") from None
-        except ValueError as error:
-            raise ValueError(f"{os.fspath(path)}: {error}") from None
+class Batch(NamedTuple):
+    columns: Columns
+    traced: bool
 
 
-def _read(text: IO[str]) -> Iterator[Columns]:
-    number = 1
-    while (first := text.readline(LONGEST_LINE)).isspace():
-        number += 1
-    if not first:
+def read_rows(path: AnyFile) -> Iterator[HistoryRow]:
+    """Yield each run in a file once, in the file's order.
+
+    Args:
+        path: A file in any format that ``agentguard history import`` takes, or a ``HistoryFile`` with options.
+
+    Raises:
+        ValueError: The file is bad or ambiguous. The message names the line, and any option that would settle it.
+    """
+    return chain.from_iterable(as_rows(batch.columns) for batch in read_batches(path))
+
+
+def read_batches(path: AnyFile) -> Iterator[Batch]:
+    """Yield the same rows some thousands at a time."""
+    file = path if isinstance(path, HistoryFile) else HistoryFile(path)
+    file.notes.clear()
+    try:
+        with opened(file) as source:
+            yield from _read(source)
+        return
+    except UnicodeError as error:
+        problem = f"it is not {getattr(error, 'encoding', file.encoding)} text throughout; name its --encoding"
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        problem = f"the gzip data is damaged or cut short ({error})"
+    except ValueError as error:
+        problem = str(error)
+    raise ValueError(f"{os.fspath(file.path)}: {problem}")
+
+
+def _read(source: Source) -> Iterator[Batch]:
+    try:
+        with source.text() as text:
+            head = text.read(4096).lstrip("\ufeff \t\r\n")
+    except LookupError:
+        raise ValueError(f"{source.file.encoding!r} is not an encoding such as utf-8 or cp1250") from None
+    if not head:
         raise ValueError("the file is empty")
-    reader = read_traces if first.lstrip().startswith(("{", "[")) else read_csv
-    return reader(first, number, text)
+    repeats = Repeats()
+    traced = bool(re.match(r'\{\s*["}]|\[\s*[][{]', head))
+    if traced or re.match(r"<[?!]|<\S*test", head):
+        if source.file.columns:
+            source.file.notes.append("it is not a table, so --column does not apply")
+        rows = (read_traces if traced else read_junit)(source, repeats)
+        while batch := list(islice(rows, BATCH)):
+            yield Batch(as_columns(batch), traced)
+    elif re.match(r"```|//.*\s*[\[{]", head):
+        raise ValueError("line 1: it is a comment or a code fence, which is no part of the data; remove it")
+    else:
+        yield from (Batch(columns, False) for columns in TableFile(source, repeats).batches())
+    source.left_out(repeats.count, "of its runs, which repeat earlier ones")

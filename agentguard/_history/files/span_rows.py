@@ -14,7 +14,8 @@ _POOL_WAIT = "wait for "
 _TIMEOUT_WORDS = ("timeout", "timedout", "deadline", "budgetexceeded")
 
 
-class Span(NamedTuple):
+class TracedSpan(NamedTuple):
+    trace: str
     id: str
     parent: str
     name: str
@@ -22,37 +23,48 @@ class Span(NamedTuple):
     duration: float
     failed: bool
     tags: dict[str, Any]
-    limit: float | None
+    limit: float | None = None
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """In Zipkin, a client's span and the server's share an id."""
+        return self.trace, self.id, self.name, self.started_at, self.duration, self.failed, self.tags.get(names.OUTCOME)
 
 
 class SpanRows:
     """A span is exported after those inside it, so what a step needs to know has been seen by the time it comes."""
 
     def __init__(self) -> None:
-        self._details: dict[str, list[Span]] = defaultdict(list)
+        self._details: dict[str, list[TracedSpan]] = defaultdict(list)
+        self._wrappers: set[int] = set()
 
-    def of(self, spans: Sequence[Span]) -> Iterator[HistoryRow]:
+    def of(self, spans: Sequence[TracedSpan]) -> Iterator[HistoryRow]:
         """Yield the rows of one document."""
-        for span in filter(_is_detail, spans):
-            self._details[span.parent].append(span)
+        for span in spans:
+            if _is_detail(span):
+                self._details[span.parent].append(span)
+            elif names.OUTCOME in span.tags:
+                self._wrappers.add(hash((span.parent, span.name)))
         for span in spans:
             if names.OUTCOME not in span.tags:
-                yield _foreign(span)
+                # An agent framework's span for a tool call, around ours for the same call, is no second run.
+                if hash((span.id, span.name)) not in self._wrappers:
+                    yield _foreign(span)
             elif not _is_detail(span):
                 yield from _own(span, self._details.pop(span.id, []))
 
 
-def _is_detail(span: Span) -> bool:
+def _is_detail(span: TracedSpan) -> bool:
     """Whether it is an attempt or a wait within one of our steps."""
     waits = span.name == "wait" or span.name.startswith(_POOL_WAIT)
     return names.OUTCOME in span.tags and bool(_ATTEMPT.fullmatch(span.name) or (waits and span.limit is None))
 
 
-def _task(span: Span) -> str:
+def _task(span: TracedSpan) -> str:
     return span.name.removeprefix(names.TOOL_SPAN_PREFIX) or span.name
 
 
-def _foreign(span: Span) -> HistoryRow:
+def _foreign(span: TracedSpan) -> HistoryRow:
     error_type = str(span.tags.get(names.ERROR_TYPE, "")).lower()
     grpc_status = str(span.tags.get("rpc.grpc.status_code"))
     timed_out = any(word in error_type for word in _TIMEOUT_WORDS) or grpc_status in ("4", "DEADLINE_EXCEEDED")
@@ -60,7 +72,7 @@ def _foreign(span: Span) -> HistoryRow:
     return HistoryRow(span.started_at, _task(span), span.duration, outcome)
 
 
-def _own(span: Span, details: list[Span]) -> Iterator[HistoryRow]:
+def _own(span: TracedSpan, details: list[TracedSpan]) -> Iterator[HistoryRow]:
     if span.tags[names.OUTCOME] == "replayed" or names.RESUMES in span.tags or names.INTERRUPTED in span.tags:
         return  # nothing ran, it is a whole run, or its end is unknown
     attempts = [(int(match[2]), match[1], each) for each in details if (match := _ATTEMPT.fullmatch(each.name))]
@@ -78,7 +90,7 @@ def _own(span: Span, details: list[Span]) -> Iterator[HistoryRow]:
         yield row._replace(started_at=span.started_at + waited, duration=span.duration - waited, waited=waited)
 
 
-def _attempt(task: str, span: Span) -> HistoryRow:
+def _attempt(task: str, span: TracedSpan) -> HistoryRow:
     outcome, reason = span.tags[names.OUTCOME], span.tags.get(names.REASON)
     cause = ""
     if outcome == "timeout" and reason:

@@ -4,9 +4,9 @@ import hashlib
 from collections import Counter, defaultdict
 from contextlib import suppress
 
-from agentguard._history.segments import index as archive
+from agentguard._history.segments import index
 from agentguard._history.segments.format import Part, Ranges, merge
-from agentguard._history.segments.index import Entry, Seen
+from agentguard._history.segments.index import Seen, SegmentKey
 from agentguard._stores.protocol import Store
 
 FULL = 8192
@@ -15,7 +15,7 @@ FAN_IN = 8
 _RARE = 100
 
 
-def _after(source: Entry) -> int:
+def _after(source: SegmentKey) -> int:
     """Rewritten rows sort after their sources, so that it is the sources that pass for spare copies."""
     return source.written + 1
 
@@ -23,20 +23,20 @@ def _after(source: Entry) -> int:
 class Compactor:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._damaged: set[Entry] = set()
-        self._contents: dict[Entry, tuple[Ranges, Counter[str]]] = {}
+        self._damaged: set[SegmentKey] = set()
+        self._contents: dict[SegmentKey, tuple[Ranges, Counter[str]]] = {}
 
     def tidy(self, bound: int | None) -> None:
         # A segment that has gone means that another process is at the same job.
         with suppress(KeyError):
-            listed = archive.entries(self._store)
+            listed = index.entries(self._store)
             while group := self._next_group(listed):
                 self._merge(group)
-                listed = archive.entries(self._store)
+                listed = index.entries(self._store)
             if bound is not None and sum(entry.rows for entry in listed) > bound:
                 self._trim(listed, bound)
 
-    def _next_group(self, listed: list[Entry]) -> list[Entry]:
+    def _next_group(self, listed: list[SegmentKey]) -> list[SegmentKey]:
         """Find segments of like size, so that a row is rewritten only a few times on its way to a full one."""
         tiers = defaultdict(list)
         for entry in listed:
@@ -47,11 +47,11 @@ class Compactor:
                 return group[: max(FAN_IN, min(256, FULL // group[0].rows))]
         return []
 
-    def _merge(self, group: list[Entry]) -> None:
+    def _merge(self, group: list[SegmentKey]) -> None:
         seen = Seen()
         parts = {}
         for entry in group:
-            if segment := archive.load(self._store, entry):
+            if segment := index.load(self._store, entry):
                 parts[entry] = seen.new_part(segment)
             else:
                 self._damaged.add(entry)
@@ -59,10 +59,10 @@ class Compactor:
             keys = [entry.key for entry in parts]
             # Processes that merge the same segments write the same key.
             origin = hashlib.blake2b("".join(keys).encode(), digest_size=8).hexdigest()
-            archive.write(self._store, merge(list(parts.values())), written=_after(max(parts)), origin=origin)
+            index.write(self._store, merge(list(parts.values())), written=_after(max(parts)), origin=origin)
             self._store.delete_blobs(keys)
 
-    def _trim(self, listed: list[Entry], bound: int) -> None:
+    def _trim(self, listed: list[SegmentKey], bound: int) -> None:
         """Drop the rows stored longest ago, to a little under the bound so that this is seldom needed."""
         self._contents = {entry: self._contents.get(entry) or self._survey(entry) for entry in listed}
         room = bound - bound // 50
@@ -84,20 +84,20 @@ class Compactor:
         if older:
             parts = self._survivors(older, seen, tasks, room, spare=min(FULL, bound // 100))
             if parts:
-                archive.write(self._store, merge(parts), written=_after(older[-1]))
+                index.write(self._store, merge(parts), written=_after(older[-1]))
         self._store.delete_blobs([entry.key for entry in older + copies])
 
-    def _survey(self, entry: Entry) -> tuple[Ranges, Counter[str]]:
-        segment = archive.load(self._store, entry)
+    def _survey(self, entry: SegmentKey) -> tuple[Ranges, Counter[str]]:
+        segment = index.load(self._store, entry)
         return (segment.ids, segment.tasks()) if segment else ([], Counter())
 
-    def _survivors(self, older: list[Entry], seen: Seen, tasks: Counter[str], room: int, spare: int) -> list[Part]:
+    def _survivors(self, older: list[SegmentKey], seen: Seen, tasks: Counter[str], room: int, spare: int) -> list[Part]:
         """Keep the last rows that there is room for, and some of any task that would else be left with few."""
         parts: list[Part] = []
         for entry in reversed(older):
             if not room and not (spare and any(tasks[task] < _RARE for task in self._contents[entry][1])):
                 continue
-            segment = archive.load(self._store, entry)
+            segment = index.load(self._store, entry)
             if segment is None:
                 continue
             part = seen.new_part(segment)

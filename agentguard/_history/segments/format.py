@@ -70,7 +70,7 @@ class Segment:
 
     def read(self, positions: Sequence[int] | None = None) -> Columns:
         columns = {field: self.stored(field, positions) for field in HistoryRow._fields}
-        features = {packed: packed and _unpack(packed) for packed in set(columns["features"])}
+        features = {packed: packed and unpack(packed) for packed in set(columns["features"])}
         return columns | {"features": list(map(features.__getitem__, columns["features"]))}
 
     def tasks(self) -> Counter[str]:
@@ -81,9 +81,6 @@ class Segment:
             return self.ids
         ids = [row for start, end in self.ids for row in range(start, end)]
         return _joined((ids[position], ids[position] + 1) for position in positions)
-
-    def feature_names(self) -> set[str]:
-        return {name for packed in self.columns["features"].values or () if packed for name in _unpack(packed)}
 
 
 class Part(NamedTuple):
@@ -128,10 +125,11 @@ def decode(blob: bytes) -> Segment:
     """Raises ``CorruptData`` for anything but a whole segment of this version."""
     payload = unseal(blob)
     try:
-        version, size, ids, columns = _unpack(payload)
+        version, size, ids, columns = unpack(payload)
         if version != _VERSION:
             raise ValueError(f"it has format {version}")
         ranges = [(start, end) for start, end in ids]
+        columns.setdefault("origin", _column("origin", [""]))  # 0.1.0 does not write it, and ignores it
         return Segment(size, ranges, {field: Column(*columns[field]) for field in HistoryRow._fields})
     except (ValueError, TypeError, KeyError) as error:
         raise CorruptData(f"not a history segment that this version can read: {error}") from error
@@ -208,5 +206,5 @@ def _pack(value: object) -> bytes:
     return bytes(msgpack.packb(value, unicode_errors="surrogatepass"))
 
 
-def _unpack(data: bytes) -> Any:
+def unpack(data: bytes) -> Any:
     return msgpack.unpackb(data, unicode_errors="surrogatepass")

@@ -24,7 +24,7 @@ UNFINISHED = PREFIX + "unfinished/"
 _LISTINGS = 50
 
 
-class Entry(NamedTuple):
+class SegmentKey(NamedTuple):
     """What a segment's key says about it."""
 
     written: int
@@ -47,26 +47,26 @@ def new_first_id() -> int:
 
 
 def write(store: Store, segment: Segment, *, written: int | None = None, origin: str | None = None) -> None:
-    entry = Entry(time.time_ns() // 1000 if written is None else written, segment.count, origin or new_origin())
+    entry = SegmentKey(time.time_ns() // 1000 if written is None else written, segment.count, origin or new_origin())
     store.put_blob(entry.key, encode(segment))
 
 
-def parse_key(key: str) -> Entry | None:
+def parse_key(key: str) -> SegmentKey | None:
     try:
         written, rows, origin = key.removeprefix(SEGMENTS).split("-")
-        return Entry(int(written), int(rows), origin)
+        return SegmentKey(int(written), int(rows), origin)
     except ValueError:
         return None
 
 
-def entries(store: Store) -> list[Entry]:
+def entries(store: Store) -> list[SegmentKey]:
     """List the segments in the order they were written, but for those of imports that have not finished."""
     keys = store.blob_keys(PREFIX)
     unfinished = {key.removeprefix(UNFINISHED) for key in keys if key.startswith(UNFINISHED)}
     return [entry for entry in map(parse_key, keys) if entry and entry.origin.partition(".")[0] not in unfinished]
 
 
-def load(store: Store, entry: Entry) -> Segment | None:
+def load(store: Store, entry: SegmentKey) -> Segment | None:
     """Return ``None`` for a damaged segment. Raises ``KeyError`` for one that has gone since it was listed."""
     try:
         blob = store.get_blob(entry.key)
@@ -121,7 +121,7 @@ class Seen:
         return Part(segment, [position for start, end in fresh for position in range(start, end)])
 
 
-def scan(store: Store, seen: Seen | None = None, known: dict[Entry, Ranges] | None = None) -> Iterator[Part]:
+def scan(store: Store, seen: Seen | None = None, known: dict[SegmentKey, Ranges] | None = None) -> Iterator[Part]:
     """Yield each stored row that is not in ``seen``, and add it there.
 
     ``known`` holds the ids of segments that need no second reading. Afterwards it holds those of the present ones.
