@@ -9,6 +9,7 @@ import argparse
 import csv
 import gzip
 import itertools
+import json
 import random
 import shutil
 import statistics
@@ -23,7 +24,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from subprocess import PIPE, Popen
 
-from agentguard.prediction.history import HistoryRow, history_for
+from agentguard.prediction.history import HistoryRow, history_for, import_file
 from agentguard.stores import open_store
 
 START = 1_770_000_000
@@ -67,7 +68,7 @@ def record(url: str, rows: int) -> None:
 
 def read(url: str, rows: int) -> None:
     history = history_for(open_store(url))
-    with timed("recent(20,000), numpy's import included"):
+    with timed("recent(20,000)"):
         _, follower = history.follow(recent=20_000)
     with timed("1,000 polls that find nothing"):
         for _ in range(1000):
@@ -109,6 +110,63 @@ def write_file(path: Path, rows: int, shared: Path | None) -> None:
             started = datetime.fromtimestamp(START + number * SECONDS / rows, UTC).isoformat(timespec="milliseconds")
             seconds = float(sample["duration_s"]) * chance.lognormvariate(0, 0.2)
             writer.writerow(sample | {"started_at": started, "duration_s": f"{seconds:.3f}"})
+
+
+def write_formats(folder: Path, rows: int) -> Iterator[Path]:
+    """The same runs in each of the other formats."""
+    chance = random.Random(0)
+    runs = [(n, f"task{n % 40}", START + n * SECONDS / rows, chance.lognormvariate(0, 1)) for n in range(rows)]
+
+    def otlp(n: int, task: str, at: float, took: float) -> str:
+        times = {"startTimeUnixNano": str(int(at * 1e9)), "endTimeUnixNano": str(int((at + took) * 1e9))}
+        return json.dumps(
+            {"resourceSpans": [{"scopeSpans": [{"spans": [{"spanId": f"{n:x}", "name": task, **times}]}]}]}
+        )
+
+    def spans(start: str, *keys: str) -> list[dict[str, object]]:
+        return [
+            dict(zip(keys, ("t", f"{n:x}", task), strict=True)) | {start: int(at * 1e6), "duration": int(took * 1e6)}
+            for n, task, at, took in runs
+        ]
+
+    def local(at: float) -> str:
+        return f"{datetime.fromtimestamp(at, UTC):%d.%m.%Y %H:%M:%S}"
+
+    files = {
+        "German CSV": [
+            "started_at;task;duration_s",
+            *(f"{local(at)};{t};{str(round(s, 3)).replace('.', ',')}" for _, t, at, s in runs),
+        ],
+        "US CSV": [
+            "started_at,task,duration_s",
+            *(f"{datetime.fromtimestamp(at, UTC):%m/%d/%Y %I:%M:%S %p},{t},{s:.3f}" for _, t, at, s in runs),
+        ],
+        "JMeter": [
+            "timeStamp,elapsed,label,success",
+            *(f"{at * 1e3:.0f},{s * 1e3:.0f},{t},true" for _, t, at, s in runs),
+        ],
+        "job log": [
+            "Seq\tStarttime\tJobRuntime\tExitval\tSignal\tCommand",
+            *(f"{n}\t{at:.3f}\t{s:10.3f}\t0\t0\t{t} {n}" for n, t, at, s in runs),
+        ],
+        "JUnit": [
+            '<testsuite timestamp="2026-02-02T00:00:00">',
+            *(f'<testcase name="{t}" time="{s:.3f}"/>' for _, t, _, s in runs),
+            "</testsuite>",
+        ],
+        "Zipkin": [json.dumps(spans("timestamp", "traceId", "id", "name"))],
+        "Jaeger": [json.dumps({"spans": spans("startTime", "traceID", "spanID", "operationName")})],
+        "OTLP lines": [otlp(*run) for run in runs],
+    }
+    for name, lines in files.items():
+        (folder / name).write_text("\n".join(lines), encoding="utf-8")
+        yield folder / name
+
+
+def time_formats(folder: Path, rows: int) -> None:
+    for path in write_formats(folder, rows):
+        with timed(f"import {path.name}, {rows:,} rows", rows):
+            assert import_file(open_store(f"sqlite:///{path}-{rows}.db"), path).added == rows
 
 
 def browse(url: str, chromium: str) -> None:
@@ -159,6 +217,12 @@ def main() -> None:
             apart(command, label, "history", "import", str(file), "--store", imported)
         apart(command, "history show", "history", "show", "--store", imported)
         apart(command, "history export", "history", "export", f"{folder}/out.csv", "--store", imported)
+        apart(command, "history export, every column", "history", "export", f"{folder}/all.csv", "--store", recorded)
+        apart(
+            command, "history import, every column", "history", "import", f"{folder}/all.csv", "--store", f"{imported}2"
+        )
+        for rows in (options.rows // 1000, options.rows // 10):
+            apart(time_formats, Path(folder), max(rows, 1000))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ LEAST_RUNS = 10
 
 @dataclass(frozen=True, slots=True)
 class DriftMeasure:
+    """How a task's recent runs compare with its earlier ones."""
+
     recent: float
     """The median seconds of the last 3 days."""
     baseline: float
@@ -25,7 +27,16 @@ class DriftMeasure:
 
 
 def measure_drift(started_at: ArrayLike, durations: ArrayLike, *, now: float) -> DriftMeasure | None:
-    """Compare one task's finished runs, given in any order. ``None`` while either period has too few."""
+    """Compare a task's last 3 days with the 30 before.
+
+    Args:
+        started_at: When its finished runs started, in any order.
+        durations: The seconds that each took.
+        now: The Unix time at which the 3 days end.
+
+    Returns:
+        ``None`` while either period has fewer than 10 runs.
+    """
     age = now - np.asarray(started_at, dtype=float)
     seconds = np.asarray(durations, dtype=float)
     periods = seconds[(age >= 0) & (age < RECENT)], seconds[(age >= RECENT) & (age < RECENT + BASELINE)]

@@ -21,6 +21,8 @@ ASSUMED_OVERRUN = 1.5
 
 @dataclass(frozen=True, slots=True)
 class RecordedTimeout:
+    """An attempt that timed out, and the id by which ``mark_false_kill`` knows it."""
+
     id: str
     row: HistoryRow
     false_kill: bool
@@ -45,6 +47,7 @@ class FalseKills:
 
 
 def find_false_kills(table: Table) -> FalseKills:
+    """Select the rows of ``table`` in which a limit cut healthy work, or would have."""
     marked = _marked(table)
     shadow = table.labels("cause").among("shadow") & table.labels("outcome").among(*FINISHED)
     return FalseKills(marked, _outrun_by_retry(table) & ~marked, shadow)
@@ -102,7 +105,13 @@ def _ids(table: Table, indexes: Indexes, cut_after: str) -> list[str]:
 
 
 def list_timeouts(table: Table, *, within: Mask | None = None, limit: int = 20) -> list[RecordedTimeout]:
-    """List the latest timeouts, newest first."""
+    """List the latest timeouts, newest first.
+
+    Args:
+        table: The history.
+        within: Selects the rows to look in.
+        limit: How many to list.
+    """
     timed_out = table.labels("outcome").among("timeout")
     indexes = np.flatnonzero(timed_out if within is None else timed_out & within)
     indexes = indexes[np.argsort(table.numbers("started_at")[indexes], kind="stable")[::-1][:limit]]
@@ -113,9 +122,18 @@ def list_timeouts(table: Table, *, within: Mask | None = None, limit: int = 20) 
 
 
 def mark_false_kill(store: Store, timeout_id: str, *, took: checks.Seconds | None = None) -> bool:
-    """Record that a timeout cut healthy work, which would have needed ``took``. Returns false if that was known.
+    """Record that a timeout cut healthy work.
 
-    Without ``took``, the work is taken to have needed half as long again as it got.
+    Args:
+        store: The store that holds the history.
+        timeout_id: An id from ``list_timeouts``.
+        took: The seconds that the work needed. By default, half as long again as it got.
+
+    Returns:
+        False if it was marked already.
+
+    Raises:
+        ValueError: No timeout has this id, or ``took`` is less than the work got.
     """
     table = Table.load(store)
     indexes = np.flatnonzero(table.labels("outcome").among("timeout"))

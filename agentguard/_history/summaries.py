@@ -15,7 +15,7 @@ from agentguard._history.table import Table
 
 @dataclass(frozen=True, slots=True)
 class TaskSummary:
-    """Times are seconds, over the runs that finished; ``None`` if none did."""
+    """What history says about one task. Times are seconds, over the runs that finished; ``None`` if none did."""
 
     task: str
     count: int
@@ -62,8 +62,8 @@ def alert_thresholds() -> Thresholds:
 
 
 def attempts(table: Table) -> Mask:
-    """Select the rows that are attempts, and not marks on one."""
-    return ~table.labels("cause").among(FALSE_KILL)
+    """Select the rows of ``table`` that are attempts: not marks on one, nor calls that never got a slot."""
+    return ~table.labels("cause").among(FALSE_KILL, "pool")
 
 
 def _quantile(values: Floats, share: float) -> float | None:
@@ -72,7 +72,13 @@ def _quantile(values: Floats, share: float) -> float | None:
 
 
 def summarize(table: Table, *, within: Mask | None = None, false_kills: FalseKills | None = None) -> list[TaskSummary]:
-    """Summarize each task, the busiest first. Drift also looks at rows outside ``within``."""
+    """Summarize each task, the busiest first.
+
+    Args:
+        table: The history.
+        within: Selects the rows to summarize. Drift also looks at the others.
+        false_kills: What ``find_false_kills`` gave for this table, to save finding them again.
+    """
     tasks, outcome, sources = table.labels("task"), table.labels("outcome"), table.labels("source")
     started, duration, limits = table.numbers("started_at"), table.numbers("duration"), table.numbers("limit")
     real = attempts(table)

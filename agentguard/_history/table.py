@@ -14,7 +14,10 @@ from agentguard._stores.protocol import Store
 
 
 class Table:
-    """All of a store's history at one moment, in the order it was stored. Columns are unpacked on first use."""
+    """All of a store's history at one moment, in the order it was stored. Get one from ``Table.load``.
+
+    Columns are unpacked on first use.
+    """
 
     def __init__(self, parts: Sequence[Part], entries: Iterable[SegmentKey] = ()) -> None:
         self.parts = parts
@@ -24,31 +27,32 @@ class Table:
 
     @classmethod
     def load(cls, store: Store) -> "Table":
+        """Read the history in ``store``, with the rows that this process has yet to write."""
         history_for(store).flush()
         known: dict[SegmentKey, Ranges] = {}
         return cls(list(index.scan(store, known=known)), known)
 
     def is_current(self, store: Store) -> bool:
-        """Whether the store's history is still as it was loaded. Costs one listing."""
+        """Whether the history in ``store`` is still as it was loaded. Costs one listing."""
         return self._entries == set(index.entries(store))
 
     def __len__(self) -> int:
         return sum(part.rows for part in self.parts)
 
     def numbers(self, field: str) -> Floats:
-        """Return a numeric field of ``HistoryRow``, with NaN for none."""
+        """Return the numeric ``field`` of ``HistoryRow``, with NaN for none."""
         if field not in self._numbers:
             self._numbers[field] = numbers(self.parts, field)
         return self._numbers[field]
 
     def labels(self, field: str) -> Labels:
-        """Return a text field of ``HistoryRow``."""
+        """Return the text ``field`` of ``HistoryRow``."""
         if field not in self._labels:
             self._labels[field] = labels(self.parts, field)
         return self._labels[field]
 
     def rows(self, indexes: Indexes) -> list[HistoryRow]:
-        """Return the rows at some indexes, in the order given."""
+        """Return the rows at ``indexes``, in the order given."""
         ascending, places = np.unique(indexes, return_inverse=True)
         parts = narrowed(self.parts, ascending)
         rows = [row for segment, positions in parts for row in as_rows(segment.read(positions))]

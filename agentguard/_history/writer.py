@@ -1,16 +1,12 @@
 """The history of attempts in a store: added to from the hot path, written in the background."""
 
-import atexit
-import logging
-import os
-import sys
 import threading
 import time
 import weakref
 from collections import deque
-from functools import cache
 
 from agentguard._base import checks
+from agentguard._base.logs import describe, log
 from agentguard._base.settings import settings
 from agentguard._history.pools import PoolReporter, WatchedPool
 from agentguard._history.reader import Follower
@@ -18,6 +14,7 @@ from agentguard._history.rows import HistoryRow, as_columns
 from agentguard._history.segments import format as segments
 from agentguard._history.segments import index
 from agentguard._history.segments.compaction import FAN_IN, FULL, Compactor
+from agentguard._runtime.process import ExitStage, on_exit, on_fork, start_thread
 from agentguard._stores.protocol import Store
 
 BUFFER_ROWS = 100_000
@@ -26,7 +23,6 @@ _IDLE_ROUNDS = 3
 _EXIT_SECONDS = 2.0
 _IDS_PER_WRITER = 1 << 36
 
-_logger = logging.getLogger("agentguard")
 _shared: "weakref.WeakValueDictionary[int, History]" = weakref.WeakValueDictionary()
 _sharing = threading.Lock()
 _all: "weakref.WeakSet[History]" = weakref.WeakSet()
@@ -34,7 +30,11 @@ _unflushed: "set[History]" = set()
 
 
 def history_for(store: Store) -> "History":
-    """Return the one ``History`` that this process shares for a store."""
+    """Return the one ``History`` that this process shares for a store.
+
+    Args:
+        store: The store that holds the history.
+    """
     history = _shared.get(id(store))
     if history is None:
         with _sharing:
@@ -43,11 +43,16 @@ def history_for(store: Store) -> "History":
 
 
 class History:
+    """The rows of one store. ``history_for`` gives the one that a process shares.
+
+    Args:
+        store: The store that holds the history.
+    """
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self._inherited_ids: segments.Ranges = []
         self._reset()
-        _watch_process()
         _all.add(self)
 
     def _reset(self) -> None:
@@ -66,7 +71,7 @@ class History:
         self._warned: set[str] = set()
 
     def add(self, row: HistoryRow) -> None:
-        """Queue a row. Never waits for the store, and never raises."""
+        """Queue ``row`` to be stored. Never waits for the store, and never raises."""
         self._buffer.append(row)
         if not self._running:
             self._start()
@@ -74,14 +79,21 @@ class History:
             self._hurry()
 
     def watch_pool(self, pool: WatchedPool) -> None:
-        """Keep the store told how full a pool is, for as long as it has work. Call it whenever work comes."""
+        """Keep the store told how full ``pool`` is, for as long as it has work. Call it whenever work comes."""
         if id(pool) not in self._pools.pools:
             self._pools.pools[id(pool)] = pool
         if not self._running:
             self._start()
 
     def flush(self, timeout: float = 30.0) -> bool:
-        """Wait until the rows added so far are stored. Returns false if the store failed or took too long."""
+        """Wait until the rows added so far are stored.
+
+        Args:
+            timeout: The most seconds to wait.
+
+        Returns:
+            False if the store failed or took too long.
+        """
         if not (self._running or self._buffer or self._unsent):
             return True
         done = threading.Event()
@@ -123,8 +135,8 @@ class History:
         self._running = True
         _unflushed.add(self)
         try:
-            _flush_when_worker_ends(os.getpid())
-            threading.Thread(target=self._write_until_idle, name="agentguard-history", daemon=True).start()
+            on_exit(ExitStage.HISTORY, flush_all)
+            start_thread("history", self._write_until_idle)
         except RuntimeError:  # out of threads, or the interpreter is ending
             self._running = False
             self._writer_token.release()
@@ -162,7 +174,7 @@ class History:
             busy = self._pools.report()
         except Exception as error:
             self._failing = True
-            self._warn_once("history cannot be written to %s; work goes on without it (%s)", error)
+            self._warn_once("history cannot be written to %s; work goes on without it (%s)", describe(error))
             return False
         self._failing = False
         return busy or self._next_id > before
@@ -171,7 +183,7 @@ class History:
         try:
             segment = segments.build(as_columns(rows), self._next_id)
         except Exception as error:
-            self._warn_once("a history row for %s has a value of the wrong kind, and is left out (%s)", error)
+            self._warn_once("a history row for %s has a value of the wrong kind, and is left out (%s)", describe(error))
             rows = list(filter(_storable, rows))
             if not rows:
                 return None
@@ -194,9 +206,9 @@ class History:
     def _warn_once(self, message: str, *details: object) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            _logger.warning(message, self.store.url, *details)
+            log.warning(message, self.store.url, *details)
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         """The parent writes the rows that were waiting. The child knows them already, but none that follow."""
         self._inherited_ids.append((self._first_id, self._next_id + len(self._buffer)))
         self._reset()
@@ -225,21 +237,7 @@ def _after_fork() -> None:
     _sharing = threading.Lock()
     _unflushed.clear()
     for history in list(_all):
-        history._after_fork()
+        history.after_fork()
 
 
-@cache
-def _watch_process() -> None:
-    atexit.register(flush_all)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_after_fork)
-
-
-@cache
-def _flush_when_worker_ends(pid: int) -> None:
-    """A worker of ``multiprocessing`` ends without running ``atexit``."""
-    if "multiprocessing.util" in sys.modules:
-        from multiprocessing import parent_process, util
-
-        if parent_process() is not None:
-            util.Finalize(None, flush_all, exitpriority=0)
+on_fork(in_child=_after_fork)

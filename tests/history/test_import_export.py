@@ -105,7 +105,7 @@ def test_a_follower_gets_imported_rows(store):
 
 
 TEXTS = ["=1+1", "+x", "-x", "@x", "'=x", "'x", "\t=x", " =x", "a,b", 'a"b', "a\nb", "扫描", "007", "true", "NA", "'1"]
-TEXTS += [" padded ", " ", "'"]
+TEXTS += ["cafe\u0301", "'a\u00a0b", " padded ", " ", "'"]
 
 
 @pytest.mark.parametrize("seed", range(5))

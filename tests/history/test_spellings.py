@@ -77,7 +77,7 @@ def test_the_last_date_of_a_long_column_settles_the_first(read, late, month):
 
 
 def test_a_column_in_two_orders_is_refused(read):
-    with pytest.raises(ValueError, match=r"line 3: .*order \(dmy\)"):
+    with pytest.raises(ValueError, match=r"line 3: .*column's order"):
         read(dated("25/03/2025", "03/26/2025"))
 
 
@@ -131,7 +131,7 @@ def test_an_option_settles_the_decimal_mark(read, decimal, expected):
 @pytest.mark.parametrize(
     ("task", "encoding"),
     [
-        ("mise à jour", "cp1252"),
+        ("créé à Paris", "cp1252"),
         ("análisis del año", "cp1252"),
         ("проверка", "cp1251"),
         ("ログイン", "cp932"),
@@ -156,7 +156,7 @@ def test_an_unclear_encoding_is_refused_until_it_is_named(read):
 
 
 def test_accents_that_were_saved_apart_make_no_second_task(read):
-    assert {row.task for row in read(f"{HEADER}2025-03-17,cafe\u0301,1\n2025-03-18,café,1\n")} == {"café"}
+    assert {row.task for row in read(f"{HEADER}2025-03-17,le\u00a0cafe\u0301,1\n2025-03-18,le café,1\n")} == {"le café"}
 
 
 def test_other_headings_and_units_are_mapped_and_the_rest_named(read):

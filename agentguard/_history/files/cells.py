@@ -2,7 +2,7 @@
 
 import math
 import re
-from unicodedata import is_normalized, normalize
+from unicodedata import normalize
 from urllib.parse import quote, unquote
 
 from agentguard._history.rows import LONGEST, OUTCOMES
@@ -34,7 +34,7 @@ def _number(cell: str) -> float:
 def seconds(cell: str) -> float:
     value = _number(cell)
     if not 0 <= value < LONGEST:
-        raise ValueError(f"it must be a number of seconds, from zero to {LONGEST:g}")
+        raise ValueError(f"it must be a length of time, from zero to {LONGEST:g} seconds")
     return value
 
 
@@ -74,14 +74,19 @@ def outcome(cell: str) -> str:
     raise ValueError(f"it must be one of {', '.join(OUTCOMES)}; --column outcome= leaves the column out")
 
 
+def tidy(value: str) -> str:
+    """Make names that look alike equal: macOS may save accents apart, and web pages give no-break spaces."""
+    return normalize("NFC", value).replace("\u00a0", " ")
+
+
 def text(cell: str) -> str:
-    """Undo ``guarded``. Other text gets its accents composed, since macOS may save them apart."""
-    return cell[1:] if cell.startswith("'") and guarded(cell[1:]) == cell else normalize("NFC", cell)
+    """Undo ``guarded``."""
+    return cell[1:] if cell.startswith("'") and guarded(cell[1:]) == cell else tidy(cell)
 
 
 def guarded(value: str) -> str:
     """Put an apostrophe before text that a spreadsheet would run as a formula, or that reading would change."""
-    return "'" + value if _FORMULA_OR_PADDED.match(value) or not is_normalized("NFC", value) else value
+    return "'" + value if _FORMULA_OR_PADDED.match(value) or tidy(value) != value else value
 
 
 def feature_heading(name: str) -> str:
@@ -100,7 +105,7 @@ def feature(cell: str) -> float | str | bool | None:
         value = float(cell)
     except ValueError:
         word = cell.lower()
-        return None if word in _UNKNOWN and word != "none" else _FLAGS.get(word, normalize("NFC", cell))
+        return None if word in _UNKNOWN and word != "none" else _FLAGS.get(word, tidy(cell))
     if "_" in cell:  # float() takes 2024_01 for a number
         return cell
     return value if math.isfinite(value) else None

@@ -55,7 +55,7 @@ def _program(command: str) -> str:
 
 def _job_outcome(exit_code: str, signal: str) -> str:
     code, number = (cell.strip().removesuffix(".0") for cell in (exit_code, signal))
-    if code == "-1":  # what `parallel --timeout` leaves
+    if not code.isdecimal():  # `parallel --timeout` leaves -1
         return "timeout"
     if number != "0":
         return "cancelled" if number in ("1", "2", "9", "15") else "error"
@@ -104,7 +104,7 @@ def _ours(heading: str) -> tuple[str, float] | None:
 
 
 def is_job_log(headings: Sequence[str]) -> bool:
-    return {"starttime", "jobruntime", "command"} <= set(map(key, headings))
+    return {"starttime", "jobruntime"} <= set(map(key, headings))
 
 
 def check_chosen(chosen: Mapping[str, str]) -> None:
@@ -133,7 +133,7 @@ def origins(headings: Sequence[str], chosen: Mapping[str, str]) -> dict[str, Ori
     for place, heading in enumerate(headings):
         if place not in taken:
             add(heading, (place,))
-    dialect = _JOB_LOG if is_job_log(headings) else _JMETER if {"timestamp", "elapsed", "label"} <= set(keys) else {}
+    dialect = _JOB_LOG if is_job_log(headings) else _JMETER if {"timestamp", "elapsed"} <= set(keys) else {}
     for name, (derive, wanted) in dialect.items():
         places = tuple(keys.index(each) for each in wanted.split() if each in keys)
         if wanted.split()[0] in keys and (derive is not _job_outcome or len(places) == 2):

@@ -46,7 +46,7 @@ def read_junit(source: Source, repeats: Repeats) -> Iterator[HistoryRow]:
     clocks: dict[_Element | None, tuple[float, int]] = {}
     for case, time in zip(ran, times, strict=True):
         name, group = case.attributes.get("name", "").strip(), case.attributes.get("classname", "").strip()
-        task = cells.text(name if group in ("", name) else f"{group}.{name}")
+        task = cells.tidy(name if group in ("", name) else f"{group}.{name}")
         field, spelled = "time", time
         try:
             duration = cells.seconds(numbers.plain(time))

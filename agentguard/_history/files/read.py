@@ -59,6 +59,8 @@ def _read(source: Source) -> Iterator[Batch]:
         raise ValueError(f"{source.file.encoding!r} is not an encoding such as utf-8 or cp1250") from None
     if not head:
         raise ValueError("the file is empty")
+    if "\0" in head[:4]:
+        raise ValueError("it is not text, or it is UTF-16 with no byte-order mark; give --encoding utf-16-le")
     repeats = Repeats()
     traced = bool(re.match(r'\{\s*["}]|\[\s*[][{]', head))
     if traced or re.match(r"<[?!]|<\S*test", head):

@@ -17,8 +17,8 @@ LARGEST_DOCUMENT = 256 << 20
 BATCH = 16_384
 
 _BLOCK = 1 << 20
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "gb18030", "cp932", "cp949", "big5")
-_PHRASE = re.compile(rb'[^\x00-\x1f,;"<>]+')
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "gb18030", "cp932", "cp949", "big5")
+_CONTROLS, _ASCII = bytes(range(32)), bytes(range(128))
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,14 +76,20 @@ class Source:
             return "utf-8"
         import chardet
 
-        # Digits and repeats would drown the few words that tell encodings apart. The last phrase may be cut short.
-        phrases = _PHRASE.findall(block)[: -1 if len(block) == 2 * _BLOCK else None]
-        sample = b" ".join(dict.fromkeys([*phrases[:4], *(phrase for phrase in phrases if not phrase.isascii()), b""]))
-        found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(sample))
+        # Repeats would drown the few words that tell encodings apart.
+        lines: dict[bytes, bytes] = {}
+        for line in block.splitlines():
+            lines.setdefault(line.translate(None, _ASCII), line)
+        sample = b"\n".join(line.translate(None, _CONTROLS) for line in lines.values())
+        # Offered Cyrillic, chardet takes a French "à" for it; Cyrillic words are whole runs of such bytes.
+        cyrillic = ["cp1251"] if re.search(rb"[\xa8-\xff]{4}", sample) else []
+        found = chardet.detect(sample, include_encodings=[*_ENCODINGS, *cyrillic])
         encoding = str(found["encoding"])
         if not encoding.lower().startswith("utf"):
             if encoding != "Windows-1252" and found["confidence"] < 0.1:
-                raise ValueError(f"it is not UTF-8, and its encoding is unclear; name it, as in --encoding {encoding}")
+                raise ValueError(
+                    f"it is not UTF-8, and its encoding is unclear; give --encoding cp1252, {encoding} or another"
+                )
             self.file.notes.append(f"read as {encoding}; if names look wrong, give --encoding")
         return encoding
 

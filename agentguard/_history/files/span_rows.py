@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from agentguard._history.files.cells import tidy
 from agentguard._history.rows import HistoryRow
 from agentguard._telemetry import conventions as names
 
@@ -69,7 +70,7 @@ def _foreign(span: TracedSpan) -> HistoryRow:
     grpc_status = str(span.tags.get("rpc.grpc.status_code"))
     timed_out = any(word in error_type for word in _TIMEOUT_WORDS) or grpc_status in ("4", "DEADLINE_EXCEEDED")
     outcome = "timeout" if timed_out else "error" if span.failed else "ok"
-    return HistoryRow(span.started_at, _task(span), span.duration, outcome)
+    return HistoryRow(span.started_at, tidy(_task(span)), span.duration, outcome)
 
 
 def _own(span: TracedSpan, details: list[TracedSpan]) -> Iterator[HistoryRow]:

@@ -100,7 +100,8 @@ def _parse(text: str, order: str = "mdy", zones: Callable[..., int | tzinfo] | N
         pass
     from dateutil import parser
 
-    text = re.sub(r"(GMT|UTC)(?=[-+]\d)| \(.*\)$", "", text)  # dateutil would read GMT+1 as POSIX does, as -01:00
+    # dateutil would read GMT+1 as POSIX does, as -01:00, and takes no zone's name after an offset.
+    text = re.sub(r"(GMT|UTC)(?=[-+]\d)|(?<=[-+]\d{4}) \D+$", "", text)
     try:
         # Without a default, a cell that lacks the year would be given this one.
         return parser.parse(

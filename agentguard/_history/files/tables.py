@@ -75,8 +75,6 @@ class TableFile:
                     closest.append((len(missing), -len(list(filter(None, headings))), number, missing, headings))
         _, _, number, missing, headings = min(closest, default=(0, 0, 1, list(REQUIRED), []))
         shown = ", ".join(repr(heading[:30]) for heading in headings[:20])
-        if "\\x00" in shown:
-            raise ValueError("it is not text, or it is UTF-16 with no byte-order mark; give --encoding utf-16-le")
         raise ValueError(
             f"line {number}: the header lacks {', '.join(missing)}. It has {shown}. Say which heading is which, as in "
             f"--column task=Name --column duration_ms=Latency. A file may be {_FORMATS}"
@@ -105,6 +103,8 @@ class TableFile:
                     if len(record) != width and "".join(record).strip("\x1a \t"):
                         if len(record) > width and not self._quoted:  # a job's command may hold tabs
                             record[width - 1 :] = ["\t".join(record[width - 1 :])]
+                        elif not self._quoted and not record[0].isdecimal():  # or line breaks
+                            record.clear()
                         elif len(record) < width or any(record[width:]):
                             problem = f"it has {len(record)} cells where the header has {width}"
                             break

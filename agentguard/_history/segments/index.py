@@ -4,15 +4,14 @@ A segment never changes. It is deleted only after its rows have been written els
 for a while be in two segments, and readers go by row ids; nobody needs a lock.
 """
 
-import logging
 import os
 import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from typing import NamedTuple
 
 from agentguard._base.errors import CorruptData, StoreError
+from agentguard._base.logs import log_once
 from agentguard._history.segments.format import Part, Ranges, Segment, decode, encode
 from agentguard._stores.protocol import Store
 
@@ -74,13 +73,8 @@ def load(store: Store, entry: SegmentKey) -> Segment | None:
             raise KeyError(entry.key)
         return decode(blob)
     except CorruptData as error:
-        _warn_once(f"skipping {entry.rows} history rows in {store.url}: {entry.key} is unreadable ({error})")
+        log_once(f"skipping {entry.rows} history rows in {store.url}: {entry.key} is unreadable ({error})")
         return None
-
-
-@lru_cache(maxsize=1024)
-def _warn_once(message: str) -> None:
-    logging.getLogger("agentguard").warning("%s", message)
 
 
 class Seen:
