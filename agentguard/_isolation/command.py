@@ -1,30 +1,23 @@
-"""Runs a command inside the current budget, and leaves nothing of it behind."""
+"""``run_process``: a command inside the current budget, with what it prints kept in memory."""
 
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
-from typing import Any
-
-import anyio.lowlevel
 
 from agentguard._base import checks
 from agentguard._base.checks import Seconds
 from agentguard._base.errors import OutputTooLarge
-from agentguard._budgets.environment import child_environment
+from agentguard._base.logs import log
+from agentguard._budgets.api import beat
 from agentguard._budgets.scope import Scope
-from agentguard._isolation.output import Output
-from agentguard._isolation.process.child import Child, see_through
-from agentguard._isolation.process.environment import environment, native, without_deadline
-from agentguard._isolation.process.pipes import Ends, Reader, Watch, Writer
-from agentguard._isolation.process.stalls import watch_for_stall
-from agentguard._runtime.loop import Loop, running_loop
+from agentguard._isolation.process.execution import execute
+from agentguard._isolation.process.sandbox import Sandbox, StrPath
+from agentguard._runtime.loop import Loop, Timer, running_loop
 
 MAX_OUTPUT = 64 << 20
-LINGER = 0.1
-"""How long a command's children may go on writing to its pipes after it has exited."""
 
-StrPath = str | os.PathLike[str]
+_ALWAYS_COPIED = 1 << 16
+_COPIED_PER_SECOND = 100e6
 
 
 async def run_process(
@@ -36,40 +29,60 @@ async def run_process(
     check: bool = False,
     stall: Seconds | None = None,
     max_output: int = MAX_OUTPUT,
+    sandbox: Sandbox | None = None,
 ) -> subprocess.CompletedProcess[bytes]:
-    """Run a program with its arguments, or a string as a shell command line, and capture what it prints.
+    """Run a command within the current budget, and capture what it prints.
 
-    On expiry or cancellation its whole process tree is ended, and the output so far is the partial result. ``stall``
-    ends a tree that uses no CPU and does no I/O for that long. A command that prints more than ``max_output`` bytes
-    runs to its end, and then raises ``OutputTooLarge``.
+    On expiry or cancellation the command's whole process tree is ended, and its output so far is the partial result.
+
+    Args:
+        command: A program and its arguments, or a string to run as a shell command line.
+        input: What the command reads from standard input. Without it, standard input is empty.
+        cwd: The command's working folder.
+        env: Its environment variables, in place of this process's.
+        check: Raise if it exits with a code other than 0.
+        stall: End it once its tree has used no CPU and done no I/O for this many seconds.
+        max_output: The most bytes to keep, of stdout and stderr together.
+        sandbox: Limits on what it may use and change.
+
+    Returns:
+        Its exit code, stdout and stderr.
+
+    Raises:
+        BudgetExceeded: Time ran out, or the command stalled.
+        OutputTooLarge: It ran to its end, and printed more than ``max_output``.
+        subprocess.CalledProcessError: It failed, and ``check`` is set.
+        OSError: It, or its sandbox, could not be started.
     """
     arguments = _arguments(command)
     if input is not None and not isinstance(input, bytes | bytearray | memoryview):
         raise TypeError(f"input must be bytes, not {type(input).__name__}")
     if env is not None and not isinstance(env, Mapping):
         raise TypeError(f"env must be a mapping, not {type(env).__name__}")
+    for name, value in (env or {}).items():
+        if not isinstance(value, str | bytes | os.PathLike):
+            raise TypeError(f"env[{name!r}] must be a string, not {type(value).__name__}")
+    if sandbox is not None and not isinstance(sandbox, Sandbox):
+        raise TypeError(f"sandbox must be an agentguard.Sandbox, not {type(sandbox).__name__}")
     checks.flag("check", check)
     checks.count("max_output", max_output)
     stall = None if stall is None else checks.positive_seconds("stall", stall)
-    clock = running_loop()
-    await anyio.lowlevel.checkpoint_if_cancelled()
 
     # A budget of its own holds it to the deadline in any task.
     scope = Scope()
     scope.reschedulable = stall is not None
-    with scope, ExitStack() as stack:
-        output = Output(clock, scope, max_output)
-        stack.callback(output.offer)
-        running = _Command(clock, stack, output, arguments, input, cwd, _variables(env))
-        if stall is not None:
-            stack.callback(watch_for_stall(running.child.tree, scope, stall).set)
-        code = await running.finish()
+    capture = _Capture(running_loop(), scope, max_output)
+    with scope:
+        try:
+            code = await execute(arguments, capture.add, input=input, cwd=cwd, env=env, stall=stall, sandbox=sandbox)
+        finally:
+            capture.offer()
 
-    completed = subprocess.CompletedProcess(command, code, *output.streams())
-    if output.dropped:
+    completed = subprocess.CompletedProcess(command, code, *capture.streams())
+    if capture.dropped:
         raise OutputTooLarge(
-            f"the command exited with code {code} after printing {max_output + output.dropped:,} bytes, and max_output "
-            f"is {max_output:,}: raise it, or send the output to a file",
+            f"the command exited with code {code} after printing {max_output + capture.dropped:,} bytes, and "
+            f"max_output is {max_output:,}: raise it, or send the output to a file",
             completed=completed,
         )
     if check:
@@ -77,9 +90,9 @@ async def run_process(
     return completed
 
 
-def _arguments(command: object) -> str | list[Any]:
+def _arguments(command: object) -> str | list[str]:
     if isinstance(command, os.PathLike):
-        return [command]
+        return [os.fsdecode(command)]
     if isinstance(command, bytes) or not isinstance(command, Sequence):
         raise TypeError(f"command must be a string or a sequence of strings and paths, not {type(command).__name__}")
     if not command:
@@ -89,111 +102,58 @@ def _arguments(command: object) -> str | list[Any]:
     for argument in command:
         if not isinstance(argument, str | bytes | os.PathLike):
             raise TypeError(f"command must hold strings and paths, not {type(argument).__name__}")
-    return list(command)
+    return [os.fsdecode(argument) for argument in command]
 
 
-def _variables(env: Mapping[str, str] | None) -> dict[Any, Any]:
-    variables = environment() if env is None else {}
-    for name, value in (env or {}).items():
-        if not isinstance(value, str | bytes | os.PathLike):
-            raise TypeError(f"env[{name!r}] must be a string, not {type(value).__name__}")
-        variables[native(name)] = value
-    without_deadline(variables)
-    variables.update({native(name): value for name, value in child_environment().items()})
-    return variables
+class _Capture:
+    """What a command has printed, kept up to a cap and offered as the partial result."""
 
+    def __init__(self, loop: Loop, scope: Scope, cap: int) -> None:
+        self._loop, self._scope, self._cap = loop, scope, cap
+        self._both = bytearray()
+        self._errors: list[list[int]] = []
+        """Where in ``_both`` each run of stderr starts and ends."""
+        self._offered = b""
+        self._timer: Timer | None = None
+        self.dropped = 0
 
-class _Command:
-    """A started command. What it holds is given back when ``stack`` closes."""
+    def add(self, data: bytes, is_error: bool) -> None:
+        start = len(self._both)
+        kept = data[: self._cap - start]
+        if len(kept) < len(data) and not self.dropped:
+            log.warning(
+                "a command in %r passed max_output (%d bytes): the rest is dropped", self._scope.path, self._cap
+            )
+        self.dropped += len(data) - len(kept)
+        self._both += kept
+        size = len(self._both)
+        if is_error and kept:
+            if not self._errors or self._errors[-1][1] != start:
+                self._errors.append([start, size])
+            self._errors[-1][1] = size
+        if size <= _ALWAYS_COPIED:
+            self.offer()
+            return
+        beat(self._scope)
+        # Each offer is a copy, so they come less often as the output grows.
+        if kept and self._timer is None:
+            self._timer = self._loop.call_at(self._loop.now() + 0.002 + size / _COPIED_PER_SECOND, self.offer)
 
-    def __init__(
-        self,
-        clock: Loop,
-        stack: ExitStack,
-        output: Output,
-        arguments: str | list[Any],
-        input: bytes | None,
-        cwd: StrPath | None,
-        env: dict[Any, Any],
-    ) -> None:
-        self._clock, self._output = clock, output
-        self._changed = clock.flag()
-        ends = Ends()
-        stack.callback(ends.close)
-        out, stdout = ends.open(we_write=False)
-        err, stderr = ends.open(we_write=False)
-        feed, stdin = (-1, subprocess.DEVNULL) if input is None else ends.open(we_write=True)
-        shell = isinstance(arguments, str)
-        self.child = Child(arguments, env, stdin=stdin, stdout=stdout, stderr=stderr, cwd=cwd, shell=shell)
-        self._seen_to = False
-        stack.callback(self._end_if_forgotten)
-        ends.close_theirs()
+    def offer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if len(self._offered) != len(self._both):
+            self._offered = bytes(self._both)
+        # Silence does not replace a result that other work has offered.
+        if self._offered or (self._scope.expired and all(each.partial is None for each in self._scope.lineage())):
+            beat(self._scope, partial=self._offered)
 
-        exit_fd = None
-        with suppress(AttributeError, OSError):  # Linux alone can report an exit through a descriptor.
-            exit_fd = os.pidfd_open(self.child.process.pid)
-            ends.ours.append(exit_fd)
-        self._exit = Watch(clock, exit_fd, self._look)
-        self._readers = (
-            Reader(clock, out, lambda data: self._receive(data, False)),
-            Reader(clock, err, lambda data: self._receive(data, True)),
-        )
-        for each in (self._exit, *self._readers):
-            stack.callback(each.stop)
-        if input is not None:
-            writer = Writer(clock, feed, lambda: ends.close_one(feed))
-            stack.callback(writer.stop)
-            writer.send(bytes(input))
-
-    def _receive(self, data: bytes, is_error: bool) -> None:
-        if data:
-            self._output.add(data, is_error=is_error)
-        else:
-            self._look()
-
-    def _look(self) -> None:
-        if self.child.process.poll() is not None:
-            self._exit.stop()
-            self._changed.set()
-
-    def _pipes_are_open(self) -> bool:
-        return not all(reader.ended for reader in self._readers)
-
-    async def finish(self) -> int:
-        clock, child = self._clock, self.child
-        try:
-            with clock.real_work():
-                await self._changed.wait()
-                self._drain()
-                if self._pipes_are_open():
-                    with clock.scope(deadline=clock.now() + LINGER):
-                        while self._pipes_are_open():
-                            self._changed = clock.flag()
-                            await self._changed.wait()
-        except GeneratorExit:
-            raise
-        except BaseException:
-            await self._end(escaped=True)
-            raise
-        # A daemon that has left the session and let go of the pipes was meant to stay.
-        held = self._pipes_are_open()
-        if held or child.tree.members(escaped=False):
-            await self._end(escaped=held)
-        else:
-            self._seen_to = True
-            child.release()
-        return child.process.returncode
-
-    async def _end(self, *, escaped: bool) -> None:
-        self._seen_to = True
-        await see_through(self._clock, lambda: self.child.close(escaped=escaped))
-        self._drain()
-
-    def _end_if_forgotten(self) -> None:
-        """For the ways out on which nothing can be awaited, such as a closed loop."""
-        if not self._seen_to:
-            self.child.close()
-
-    def _drain(self) -> None:
-        for reader in self._readers:
-            reader.drain()
+    def streams(self) -> tuple[bytes, bytes]:
+        """stdout and stderr, as of the last offer."""
+        if not self._errors:
+            return self._offered, b""
+        both = memoryview(self._offered)
+        edges = [0, *(edge for run in self._errors for edge in run), len(both)]
+        runs = [both[edges[index] : edges[index + 1]] for index in range(len(edges) - 1)]
+        return b"".join(runs[::2]), b"".join(runs[1::2])

@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable, Generator, Mapping
 from typing import Any
 
-import anyio
-
 from agentguard._budgets.scope import current_scope
 from agentguard._runtime.loop import Loop, Timer, running_loop
 from agentguard._telemetry.events import Stray, emit
@@ -97,8 +95,7 @@ async def run_in_task(function: Callable[..., Awaitable[Any]], args: tuple[Any, 
     except BaseException:
         task.cancel()
         try:
-            with anyio.move_on_after(CALLER_GRACE, shield=True):
-                await task.done.wait()
+            await loop.wait(task.done, CALLER_GRACE, shielded=True)
         finally:
             if not task.done.is_set():
                 task.abandon()

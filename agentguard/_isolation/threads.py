@@ -4,15 +4,17 @@ The threads are our own daemons: an abandoned one holds no place in a shared poo
 """
 
 import contextvars
-import os
+import functools
+import inspect
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from agentguard._base.errors import TooManyStrays
 from agentguard._base.settings import settings
-from agentguard._budgets.scope import Scope, current_scope
+from agentguard._budgets.scope import current_scope, internal_scope
 from agentguard._runtime.loop import Loop, running_loop
+from agentguard._runtime.process import on_fork, start_thread
 from agentguard._telemetry import metrics
 from agentguard._telemetry.events import Stray, emit
 
@@ -34,8 +36,7 @@ class Job:
         self.context = contextvars.copy_context()
         self.call = function, args, kwargs
         # Expired when the caller leaves for any reason, so that check() in the thread raises.
-        self.scope = Scope()
-        self.scope.internal = self.scope.reschedulable = True
+        self.scope = internal_scope(reschedulable=True)
 
     def run(self) -> None:
         function, args, kwargs = self.call
@@ -50,12 +51,12 @@ class Job:
             self.error = error
 
 
-class _Worker:
+class _StepThread:
     def __init__(self, job: Job) -> None:
         self.job: Job | None = job
         self.wake = threading.Lock()
         self.wake.acquire()
-        threading.Thread(target=self.serve, name="agentguard-step", daemon=True).start()
+        start_thread("step", self.serve)
 
     def serve(self) -> None:
         while (job := self.job) is not None:
@@ -70,7 +71,7 @@ class _Worker:
                 self.wake.acquire()  # Taken off the idle list just now, so a job is on its way.
 
 
-_idle: dict[_Worker, None] = {}
+_idle: dict[_StepThread, None] = {}
 _strays: set[Job] = metrics.strays
 
 
@@ -85,7 +86,7 @@ def start(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[s
         # The newest first, so that the surplus of a burst goes unused and ends.
         worker, _ = _idle.popitem()
     except KeyError:
-        _Worker(job)
+        _StepThread(job)
     else:
         worker.job = job
         worker.wake.release()
@@ -113,6 +114,25 @@ async def run_in_thread(function: Callable[..., Any], *args: Any, **kwargs: Any)
     return await finish(start(function, args, kwargs))
 
 
+async def call_hook(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a plain or async function of the user's. A plain one runs in a thread, so it is held to the deadline too."""
+    if is_async(function):
+        return await function(*args, **kwargs)
+    return await resolve(await finish(start(function, args, kwargs)))
+
+
+def is_async(function: object) -> bool:
+    """Whether calling it gives a coroutine, as far as that can be told without calling it."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+async def resolve(result: Any) -> Any:
+    """A lambda, or a decorator's plain wrapper, may hand back a coroutine."""
+    return await result if inspect.isawaitable(result) else result
+
+
 def check_room() -> None:
     if len(_strays) >= settings.max_stray_threads:
         raise TooManyStrays(
@@ -137,5 +157,4 @@ def _forget() -> None:
     _strays.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+on_fork(in_child=_forget)

@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 
 import agentguard as ag
+from agentguard._budgets.context import NOTHING
+from agentguard._budgets.handle import scope_of
 
 
 def is_running(pid):
@@ -31,10 +33,10 @@ def running(output):
 
 def budget_until(condition, **options):
     """A budget that expires when a partial result meets ``condition``."""
-    scope = ag.budget(60, idle=60, **options)
+    scope = scope_of(ag.budget(60, idle=60, **options))
 
     def on_beat(done, total, partial):
-        if partial is not ag.budgets.NOTHING and condition(partial):
+        if partial is not NOTHING and condition(partial):
             scope.expire()
 
     scope.on_beat = on_beat

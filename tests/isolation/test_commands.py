@@ -5,7 +5,6 @@ import random
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import anyio
@@ -14,6 +13,7 @@ import pytest
 
 import agentguard as ag
 from agentguard import OutputTooLarge
+from agentguard._budgets.handle import scope_of
 from tests.isolation.processes import (
     budget_until,
     is_running,
@@ -195,7 +195,7 @@ async def test_output_is_not_the_steps_last_partial():
 
 @pytest.mark.parametrize("times", [1, 2])
 async def test_native_cancellation_ends_the_tree(times):
-    with ag.budget() as scope:
+    with scope_of(ag.budget()) as scope:
         task = asyncio.create_task(ag.run_process(TREES["ignores TERM"]))
         while not scope.partial:
             await asyncio.sleep(0.01)
@@ -262,8 +262,9 @@ def test_one_watcher_serves_all_commands_and_is_replaced_if_killed():
 
         [first] = watchers()
         os.kill(first, signal.SIGKILL)
-        eventually(lambda: watchers() and first not in watchers())
-        time.sleep(1)  # Nothing shows when the new one has been told what to watch.
+        [second] = eventually(lambda: watchers() - {first})
+        # It is told what to watch long before it has started up and waits for more.
+        eventually(lambda: psutil.Process(second).status() == psutil.STATUS_SLEEPING)
     eventually(lambda: not any(map(is_running, commands)))
 
 
@@ -328,3 +329,39 @@ def test_the_virtual_clock_waits_for_a_command():
             return (await ag.run_process("sleep 0.1; echo done")).stdout, scope.elapsed
 
     assert ag.testing.run(main) == (b"done\n", 0)
+
+
+@pytest.mark.parametrize("env", [None, {"PATH": os.defpath}])
+async def test_what_a_python_child_prints_arrives_at_once(env, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    with pytest.raises(ag.BudgetExceeded) as caught, until_ready():
+        await ag.run_process(python("import time; print('found', end=' ready'); time.sleep(600)"), env=env)
+    assert caught.value.partial.startswith(b"found")
+
+
+async def test_a_caller_can_keep_python_buffered():
+    done = await ag.run_process(python("import sys; print(sys.stdout.write_through)"), env={"PYTHONUNBUFFERED": ""})
+    assert done.stdout == b"False\n"
+
+
+def test_commands_work_where_an_exit_has_no_descriptor(every_loop, monkeypatch):
+    monkeypatch.delattr(os, "pidfd_open", raising=False)
+
+    async def main():
+        done = await ag.run_process("exec >&- 2>&-; sleep 0.05; exit 7")
+        with pytest.raises(ag.BudgetExceeded) as caught, until_ready():
+            await ag.run_process("echo $$ ready; exec sleep 600")
+        return done.returncode, running(caught.value.partial)
+
+    assert every_loop(main) == (7, [])
+
+
+def test_without_that_descriptor_the_virtual_clock_is_not_polled(monkeypatch):
+    monkeypatch.delattr(os, "pidfd_open", raising=False)
+
+    async def main():
+        with ag.budget(60) as scope:
+            await ag.run_process(["sleep", "0.05"])
+            return scope.elapsed
+
+    assert ag.testing.run(main) % 0.25 == 0  # Real work counts in quarters of a second, and a poll in milliseconds.

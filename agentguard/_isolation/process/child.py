@@ -6,17 +6,17 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psutil
 
-from agentguard._isolation.process import tree as trees
-from agentguard._isolation.process.environment import native, remove_folder
-from agentguard._isolation.process.tree import MARKS, Tree
+from agentguard._isolation.process.environment import lasting_folder, native, remove_folder
+from agentguard._isolation.process.tree import MARKS, WATCHER, Tree, end_trees, forget_trees, roots
 from agentguard._isolation.process.watcher import WITHDRAWN
 from agentguard._runtime.loop import Loop
+from agentguard._runtime.process import on_fork, start_thread
 
 WATCHER_IDLE_SECONDS = 1.0
 
@@ -63,7 +63,7 @@ class _Watcher:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 cwd=os.path.abspath(os.sep),
-                env={**os.environ, MARKS: trees.WATCHER},
+                env={**os.environ, MARKS: WATCHER},
                 **_APART,
             )
         except BaseException:
@@ -74,7 +74,7 @@ class _Watcher:
         self.pipe, self.process = ours, process
         for item in self.watched.items():
             os.write(ours, marshal.dumps(item))
-        threading.Thread(target=self._keep, args=(process,), name="agentguard-watcher", daemon=True).start()
+        start_thread("watcher", self._keep, process)
 
     def _keep(self, process: "subprocess.Popen[bytes]") -> None:
         """Retire it when idle, and replace it if it is killed."""
@@ -116,12 +116,12 @@ class Child:
             self.release()
             raise
         tree.root = self.process.pid
-        trees.roots.add(tree.root)
+        roots.add(tree.root)
         _watcher.tell(tree.mark, (tree.born, tree.root, folder))
 
     def end(self, *, escaped: bool = True) -> None:
         """Blocks for the grace at most, unless something survives KILL."""
-        trees.end([self.tree], escaped=escaped, reap=self.process.poll)
+        end_trees([self.tree], start_thread, escaped=escaped, reap=self.process.poll)
 
     def close(self, *, escaped: bool = True) -> None:
         self.end(escaped=escaped)
@@ -137,35 +137,48 @@ class Child:
         """Remove its folder and stop watching it."""
         if self.folder:
             remove_folder(self.folder)
-        trees.roots.discard(self.tree.root)
+        roots.discard(self.tree.root)
         _watcher.tell(self.tree.mark, None)
 
 
-async def see_through(clock: Loop, work: Callable[[], object], afterwards: Callable[[], object] = lambda: None) -> None:
+@contextmanager
+def watched_folder() -> Iterator[str]:
+    """A temporary folder that is removed even if this process is killed."""
+    mark = os.urandom(8).hex()
+    folder = os.path.join(lasting_folder(), f"agentguard-{mark}")
+    _watcher.tell(mark, (time.time(), 0, folder))
+    try:
+        os.mkdir(folder, 0o700)
+        yield folder
+    finally:
+        remove_folder(folder)
+        _watcher.tell(mark, None)
+
+
+async def see_through(loop: Loop, work: Callable[[], object], afterwards: Callable[[], object] = lambda: None) -> None:
     """Wait for blocking ``work``, shielded, but not for ``afterwards``. A native cancellation ends only the wait."""
-    done = clock.flag()
+    done = loop.flag()
 
     def run() -> None:
         try:
             work()
         finally:
-            clock.call_soon(done.set)
+            loop.call_soon(done.set)
             afterwards()
 
     try:
-        threading.Thread(target=run, name="agentguard-ending", daemon=True).start()
+        start_thread("ending", run)
     except RuntimeError:  # No more threads are to be had.
         run()
-    with clock.scope(shield=True), clock.real_work():
-        await done.wait()
+    with loop.real_work():
+        await loop.wait(done, shielded=True)
 
 
 def _forget() -> None:
     global _watcher
     _watcher.close()  # Or the watcher would not see our parent die.
     _watcher = _Watcher()
-    trees.forget()
+    forget_trees()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+on_fork(in_child=_forget)

@@ -1,5 +1,6 @@
 """The environment and folders of a child process. Light enough for a worker to import as it starts."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -9,6 +10,9 @@ from contextlib import suppress
 from typing import Any
 
 from agentguard._budgets.environment import DEADLINE
+
+Variables = dict[Any, Any]
+"""Environment variables as ``native`` strings: bytes, except on Windows."""
 
 home = ""
 """In a worker, its own folder, which holds its scratch folders."""
@@ -60,7 +64,7 @@ def remove_folder(folder: str) -> None:
 if sys.platform == "win32":
     native = os.fsdecode
 
-    def environment() -> dict[Any, Any]:
+    def environment() -> Variables:
         return dict(os.environ)
 
 else:
@@ -68,11 +72,23 @@ else:
 
     native = os.fsencode
 
-    def environment() -> dict[Any, Any]:
+    def environment() -> Variables:
         """A copy of ``os.environ`` with ``native`` strings: this takes a hundredth of the time of decoding it."""
         return posix.environ.copy()
 
 
-def without_deadline(variables: dict[Any, Any]) -> dict[Any, Any]:
+def without_deadline(variables: Variables) -> Variables:
     variables.pop(native(DEADLINE), None)
     return variables
+
+
+def find_program(name: str, cwd: "str | os.PathLike[str] | None", variables: Variables) -> str:
+    """Where a child with this folder and environment would find ``name``. Raises as ``subprocess`` would."""
+    folder = os.path.abspath(cwd or ".")
+    places = [""] if os.sep in name else os.get_exec_path(variables)
+    paths = [path for place in places if os.path.isfile(path := os.path.join(folder, place, name))]
+    for path in paths:
+        if os.access(path, os.X_OK):
+            return path
+    code = errno.EACCES if paths else errno.ENOENT
+    raise OSError(code, os.strerror(code), name)

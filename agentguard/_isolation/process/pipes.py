@@ -16,24 +16,24 @@ _CHUNK = 1 << 16
 
 
 class Watch:
-    """Calls back whenever ``fd`` is ready, until stopped. With no ``fd``, and on Windows, it polls."""
+    """Calls back whenever ``fd`` is ready, until stopped. On Windows it polls."""
 
-    def __init__(self, clock: Loop, fd: int | None, callback: Callable[[], object], *, write: bool = False) -> None:
-        self._clock, self._callback = clock, callback
+    def __init__(self, loop: Loop, fd: int, callback: Callable[[], object], *, write: bool = False) -> None:
+        self._loop, self._callback = loop, callback
         self._stopped = False
         self._undo: Callable[[], object]
-        loop = clock.native
-        if fd is None or sys.platform == "win32":
+        native = loop.native
+        if sys.platform == "win32":
             self._poll_later()
-        elif not isinstance(loop, asyncio.AbstractEventLoop):
+        elif not isinstance(native, asyncio.AbstractEventLoop):
             self._undo = lambda: anyio.notify_closing(fd)
-            clock.spawn(lambda: self._serve(fd, write))
+            loop.spawn(lambda: self._serve(fd, write))
         elif write:
-            loop.add_writer(fd, callback)
-            self._undo = lambda: loop.remove_writer(fd)
+            native.add_writer(fd, callback)
+            self._undo = lambda: native.remove_writer(fd)
         else:
-            loop.add_reader(fd, callback)
-            self._undo = lambda: loop.remove_reader(fd)
+            native.add_reader(fd, callback)
+            self._undo = lambda: native.remove_reader(fd)
 
     async def _serve(self, fd: int, write: bool) -> None:
         with suppress(anyio.ClosedResourceError):
@@ -43,7 +43,7 @@ class Watch:
                     self._callback()
 
     def _poll_later(self) -> None:
-        self._undo = self._clock.call_at(self._clock.now() + POLL_SECONDS, self._poll).cancel
+        self._undo = self._loop.call_at(self._loop.now() + POLL_SECONDS, self._poll).cancel
 
     def _poll(self) -> None:
         self._poll_later()
@@ -59,10 +59,10 @@ class Watch:
 class Reader:
     """Hands what arrives to ``receive``, and ``b""`` at the end. The caller closes ``fd``, after ``stop``."""
 
-    def __init__(self, clock: Loop, fd: int, receive: Callable[[bytes], object]) -> None:
+    def __init__(self, loop: Loop, fd: int, receive: Callable[[bytes], object]) -> None:
         self._fd, self._receive = fd, receive
         self.ended = False
-        self._watch = Watch(clock, fd, self._read)
+        self._watch = Watch(loop, fd, self._read)
         self.stop = self._watch.stop
 
     def _read(self) -> bool:
@@ -86,8 +86,8 @@ class Reader:
 class Writer:
     """Writes without blocking, and calls ``emptied`` when all is written or the reader has gone."""
 
-    def __init__(self, clock: Loop, fd: int, emptied: Callable[[], object] = lambda: None) -> None:
-        self._clock, self._fd, self._emptied = clock, fd, emptied
+    def __init__(self, loop: Loop, fd: int, emptied: Callable[[], object] = lambda: None) -> None:
+        self._loop, self._fd, self._emptied = loop, fd, emptied
         self._watch: Watch | None = None
         self.unsent: deque[memoryview] = deque()
 
@@ -103,7 +103,7 @@ class Writer:
                     raise BlockingIOError
                 self.unsent.popleft()
         except BlockingIOError:
-            self._watch = self._watch or Watch(self._clock, self._fd, self._write, write=True)
+            self._watch = self._watch or Watch(self._loop, self._fd, self._write, write=True)
             return
         except OSError:
             self.unsent.clear()

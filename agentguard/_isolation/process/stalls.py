@@ -1,6 +1,5 @@
 """Ends a budget whose process tree shows no sign of work."""
 
-import logging
 import threading
 import time
 from contextlib import suppress
@@ -8,11 +7,11 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from agentguard._base.logs import log_once
 from agentguard._base.settings import settings
 from agentguard._budgets.scope import Scope
 from agentguard._isolation.process.tree import Tree
-
-log = logging.getLogger("agentguard")
+from agentguard._runtime.process import start_thread
 
 IDLE_CPU = 0.005
 """The share of a core that timers and idle loops use, which is not work."""
@@ -45,7 +44,7 @@ def watch_for_stall(tree: Tree, scope: Scope, seconds: float) -> threading.Event
                     return
                 before, since = usage, now
 
-    threading.Thread(target=watch, name="agentguard-stall", daemon=True).start()
+    start_thread("stall", watch)
     return stop
 
 
@@ -70,6 +69,6 @@ def _is_online(pid: int) -> bool:
 def _gpu_is_busy() -> bool:
     try:
         return settings.gpu_probe is not None and settings.gpu_probe() > IDLE_GPU
-    except Exception:
-        log.exception("gpu_probe failed, so the work is taken to be alive")
+    except Exception as error:
+        log_once("gpu_probe failed, so the work is taken to be alive", error)
         return True

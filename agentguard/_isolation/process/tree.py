@@ -27,6 +27,8 @@ WATCHER = "watcher"
 
 _GONE = (psutil.Error, OSError)
 
+StartThread = Callable[[str, Callable[[], object]], object]
+
 roots: set[int] = set()
 """The first processes of our own trees."""
 
@@ -102,6 +104,20 @@ class Tree:
             found += [pid for session in claimed for pid in census.sessions[session]]
         return found
 
+    def outlives_its_root(self) -> bool:
+        """Whether its session has any process left, once the root has been collected."""
+        # Ids are given out in order, so after a short command only the few since the root's can be its children.
+        newest = _newest_pid() if time.time() - self.born < 0.25 else 0
+        if not 0 <= newest - self.root < 64:
+            return bool(self.members(escaped=False))
+        for pid in range(self.root + 1, newest + 1):
+            try:
+                if os.getsid(pid) == self.root:
+                    return True
+            except OSError:
+                continue
+        return False
+
     def _descendants(self) -> list[int]:
         with suppress(*_GONE):
             if not self._seen and self.root:
@@ -149,7 +165,7 @@ class _Ender:
         self._added = threading.Event()
         self._running = False
 
-    def see_to(self, endings: list[_Ending]) -> None:
+    def see_to(self, endings: list[_Ending], start_thread: StartThread) -> None:
         with self._lock:
             self._endings += endings
             self._added.set()
@@ -157,7 +173,7 @@ class _Ender:
         # The first to come does the work, since each hand-over between threads makes its caller later.
         if not running and self._run(until=endings):
             try:
-                threading.Thread(target=self._run, name="agentguard-ender", daemon=True).start()
+                start_thread("ender", self._run)
             except RuntimeError:  # The interpreter is exiting, or no more threads are to be had.
                 self._run()
         for ending in endings:
@@ -196,16 +212,30 @@ class _Ender:
 _ender = _Ender()
 
 
-def end(trees: Iterable[Tree], *, escaped: bool = True, reap: Callable[[], object] = lambda: None) -> None:
+def end_trees(
+    trees: Iterable[Tree], start_thread: StartThread, *, escaped: bool = True, reap: Callable[[], object] = lambda: None
+) -> None:
     """TERM, a grace, then KILL. Blocks until nothing is left. ``reap`` collects the root, if it is our child."""
-    _ender.see_to([_Ending(tree, escaped, reap) for tree in trees])
+    _ender.see_to([_Ending(tree, escaped, reap) for tree in trees], start_thread)
 
 
-def forget() -> None:
+def forget_trees() -> None:
     """After a fork."""
     global _ender
     _ender = _Ender()
     roots.clear()
+
+
+def _newest_pid() -> int:
+    """0 where the system does not say."""
+    try:
+        fd = os.open("/proc/sys/kernel/ns_last_pid", os.O_RDONLY)
+        try:
+            return int(os.read(fd, 32))
+        finally:
+            os.close(fd)
+    except (OSError, ValueError):
+        return 0
 
 
 def _is_alive(pid: int, *, collect: bool) -> bool:

@@ -36,7 +36,8 @@ def main() -> None:
     trees = importlib.import_module("tree")
     if not all(root for _, root, _ in watched.values()):
         time.sleep(0.05)  # It was being started, and shows its mark only once it has been.
-    trees.end(trees.Tree(mark, born, root) for mark, (born, root, _) in watched.items())
+    left = [trees.Tree(mark, born, root) for mark, (born, root, _) in watched.items()]
+    trees.end_trees(left, start_thread=lambda name, work: work())
     for _, _, folder in watched.values():
         if folder:
             shutil.rmtree(folder, ignore_errors=True)

@@ -1,6 +1,5 @@
 """Keeps workers warm, and decides when to start another."""
 
-import atexit
 import os
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from agentguard._isolation.process.pipes import Ends
 from agentguard._isolation.worker import definitions
 from agentguard._isolation.worker.channel import MAILBOXES, Mailbox, Surroundings
 from agentguard._runtime.loop import Flag, Loop
+from agentguard._runtime.process import ExitStage, on_exit, on_fork, start_thread
 
 CORES = max(2, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 MAX_WORKERS = max(64, 2 * CORES)
@@ -98,7 +98,7 @@ class _Waiter:
         self.flag.set()
 
 
-class Pool:
+class WorkerPool:
     """Serves every loop in the process."""
 
     def __init__(self) -> None:
@@ -109,28 +109,27 @@ class Pool:
         self._queues: dict[Loop, deque[_Waiter]] = {}
         self._tended = False
 
-    async def acquire(self, clock: Loop, key: object) -> Worker:
-        if clock not in self._queues and (worker := self._take(key)):
+    async def acquire(self, loop: Loop, key: object) -> Worker:
+        if loop not in self._queues and (worker := self._take(key)):
             return worker
         waiter = _Waiter()
-        queue = self._queues.setdefault(clock, deque())
+        queue = self._queues.setdefault(loop, deque())
         queue.append(waiter)
         try:
             while True:
-                waiter.flag = clock.flag()
+                waiter.flag = loop.flag()
                 if queue[0] is not waiter:
                     await waiter.flag.wait()
                 elif worker := self._take(key):
                     return worker
                 else:
-                    with clock.scope(deadline=clock.now() + SHORT_CALL / 2):
-                        await waiter.flag.wait()
+                    await loop.wait(waiter.flag, SHORT_CALL / 2)
         finally:
             queue.remove(waiter)
             if queue:
                 queue[0].wake()
             else:
-                del self._queues[clock]
+                del self._queues[loop]
 
     def _take(self, key: object) -> Worker | None:
         with self._lock:
@@ -153,7 +152,7 @@ class Pool:
             self._busy.add(worker)
             return worker
 
-    def release(self, clock: Loop, worker: Worker, *, reusable: bool) -> None:
+    def release(self, loop: Loop, worker: Worker, *, reusable: bool) -> None:
         with self._lock:
             self._busy.discard(worker)
             if reusable:
@@ -161,14 +160,14 @@ class Pool:
                 self._idle.append(worker)
             else:
                 worker.ends.close()
-        if queue := self._queues.get(clock):
+        if queue := self._queues.get(loop):
             queue[0].wake()
 
     def _start_tending(self) -> None:
         if not self._tended:
-            threading.Thread(target=self._tend, name="agentguard-workers", daemon=True).start()
+            start_thread("workers", self._tend)
             self._tended = True
-            atexit.register(self._end_idle)
+            on_exit(ExitStage.WORKERS, self._end_idle)
 
     def _tend(self) -> None:
         while True:
@@ -179,7 +178,6 @@ class Pool:
                 self._idle = [each for each in self._idle if each not in due]
                 if not (due or self._idle or self._busy):
                     self._tended = False
-                    atexit.unregister(self._end_idle)
                     definitions.kept.clear()
                     return
             _retire(due, patience=0.5)
@@ -191,10 +189,9 @@ class Pool:
 
     def disown(self) -> None:
         """After a fork: the workers are our parent's."""
-        atexit.unregister(self._end_idle)
         for worker in (*self._idle, *self._busy):
             worker.ends.close()
-        Pool.__init__(self)
+        WorkerPool.__init__(self)
 
 
 def _retire(workers: list[Worker], patience: float) -> None:
@@ -208,6 +205,5 @@ def _retire(workers: list[Worker], patience: float) -> None:
         worker.child.close()
 
 
-pool = Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool.disown)
+pool = WorkerPool()
+on_fork(in_child=pool.disown)
