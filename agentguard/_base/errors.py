@@ -31,8 +31,12 @@ class AgentGuardError(Exception):
 class BudgetExceeded(AgentGuardError, TimeoutError):
     """A budget ran out.
 
-    ``path`` names the budget whose limit it was, ``limit`` and ``elapsed`` are its seconds, and ``partial`` is the
-    latest partial result reported inside it.
+    Attributes:
+        path: The budget whose limit it was.
+        reason: ``"deadline"``, ``"idle"`` (no heartbeat) or ``"stalled"`` (no CPU and no I/O).
+        limit: The seconds that the budget had.
+        elapsed: The seconds that it had used.
+        partial: The latest partial result reported inside it, or None.
     """
 
     def __init__(
@@ -85,7 +89,13 @@ class NotPerformed(AgentGuardError):
 
 
 class OutcomeUnknown(AgentGuardError):
-    """A step that is not idempotent started and never returned, so its effect may or may not have happened."""
+    """A step that is not idempotent started and never returned, so its effect may or may not have happened.
+
+    Attributes:
+        run_id: The run that the call belongs to.
+        call_id: The id to give to ``runs.settle``.
+        step: The step's name.
+    """
 
     def __init__(self, message: str = "", *, run_id: str = "", call_id: str = "", step: str = "") -> None:
         super().__init__(message)
@@ -95,7 +105,11 @@ class OutcomeUnknown(AgentGuardError):
 
 
 class OutputTooLarge(AgentGuardError):
-    """A command printed more than ``max_output``. It ran to its end: ``completed`` has its code and what was kept."""
+    """A command printed more than ``max_output``. It ran to its end.
+
+    Attributes:
+        completed: The ``CompletedProcess``, with the exit code and the output that was kept.
+    """
 
     def __init__(self, message: str = "", *, completed: Any = None) -> None:
         super().__init__(message)
@@ -115,7 +129,12 @@ class RunCancelled(AgentGuardError):
 
 
 class RunLocked(AgentGuardError):
-    """Another owner holds the run."""
+    """Another owner holds the run.
+
+    Attributes:
+        run_id: The run's id.
+        owner: The host and process that hold it.
+    """
 
     def __init__(self, message: str = "", *, run_id: str = "", owner: str = "") -> None:
         super().__init__(message)
@@ -157,6 +176,11 @@ class TooManyStrays(AgentGuardError):
 
 class WorkerDied(AgentGuardError):
     """The process that ran an isolated step ended without an answer."""
+
+
+# So that tracebacks show the path that users import.
+for _error in [each for each in globals().values() if isinstance(each, type) and issubclass(each, AgentGuardError)]:
+    _error.__module__ = "agentguard"
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:

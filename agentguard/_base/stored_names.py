@@ -14,6 +14,7 @@ _RELEASED = {
     "budgets.timings": "Timing",
     "cli.scan": "_step_for.<locals>.run_command",
     "cli.scan_output": "Output",
+    "isolation.commands": "run_process",
     "prediction.estimate": "Estimate",
     "prediction.history.importing": "Imported",
     "prediction.history.rows": "HistoryRow",
@@ -24,7 +25,7 @@ _RELEASED = {
     "prediction.replay": "Report",
     "runs": "CallInfo RunInfo SessionInfo",
     "scheduling.plan": "PlanResult",
-    "steps.scan": "ScanResult",
+    "steps.scan": "ScanResult scan",
     "stores.protocol": "RunEntry",
 }
 _MODULE_OF = {name: f"agentguard.{module}" for module, names in _RELEASED.items() for name in names.split()}

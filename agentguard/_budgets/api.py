@@ -24,11 +24,22 @@ def budget(
     optional: bool = False,
     on_timeout: Callable[[BudgetExceeded], object] | None = None,
 ) -> Budget:
-    """Limit a block, as ``with`` or ``async with``.
+    """Limit a block, as ``with`` or ``async with``, or each call of a function, as a decorator.
 
-    Its deadline is the earliest of ``seconds``, ``share`` of what the enclosing budget has left, and the enclosing
-    deadline less ``reserve``. ``idle`` ends it after that long without a ``heartbeat()``. Expiry calls
-    ``on_timeout(error)`` and raises ``BudgetExceeded``; with ``optional`` the code after the block runs instead.
+    The deadline is the earliest that ``seconds``, ``share`` and ``reserve`` give, and never later than the enclosing
+    one. Times are seconds or a ``timedelta``.
+
+    Args:
+        seconds: The budget's own limit. With a ``name`` it may be ``learned(...)``.
+        name: Its part of ``path``, and the name of its span.
+        share: The fraction that it may use of what the enclosing budget has left.
+        reserve: How long before the enclosing deadline it ends.
+        idle: End it after this long without a ``heartbeat()``.
+        optional: When its own limit runs out, go on after the block instead of raising.
+        on_timeout: Called with the error when its own time runs out. It may be async under ``async with``.
+
+    Raises:
+        BudgetExceeded: From the block, when its time or that of an enclosing budget runs out.
     """
     kind = type(seconds)
     if (kind is float or kind is int) and seconds >= 0:  # type: ignore[operator]
@@ -64,7 +75,8 @@ def budget(
 def detached(seconds: Seconds | None = None) -> Budget:
     """Leave the enclosing budgets, and be shielded from their cancellation: for clean-up and background work.
 
-    ``seconds`` gives the block a limit of its own.
+    Args:
+        seconds: A limit for the block itself.
     """
     scope = Scope(inf if seconds is None else checks.seconds("seconds", seconds))
     scope.detached = True
@@ -91,8 +103,10 @@ def check() -> None:
 def heartbeat(done: float | None = None, total: float | None = None, *, partial: object = NOTHING) -> None:
     """Say that the work is alive, which resets every enclosing ``idle`` timer.
 
-    ``done`` and ``total`` report the progress of the innermost step or named budget. ``partial`` offers a result so
-    far, to ``BudgetExceeded.partial`` and to the step's next attempt; do not change it afterwards.
+    Args:
+        done: How much of the innermost step or named budget is finished, in any unit.
+        total: How much there is in all, in the same unit.
+        partial: A result so far, for ``BudgetExceeded.partial`` and the step's next attempt. Do not change it later.
     """
     if done is not None:
         done = checks.number("done", done)
@@ -153,9 +167,14 @@ def idempotency_key() -> str:
 
 
 def cleanup(callback: Callable[..., object], *args: object, timeout: Seconds = 5) -> None:
-    """Have ``callback(*args)``, plain or async, run when this attempt of this step ends, however it ends.
+    """Have a function called when this attempt of this step ends, however it ends.
 
-    Callbacks run last first, shielded from cancellation, each for at most ``timeout``. A failure is logged.
+    Callbacks run last first, shielded from cancellation. A callback that fails is logged.
+
+    Args:
+        callback: A plain or async function.
+        *args: Its arguments.
+        timeout: How long it may take.
     """
     checks.function("callback", callback)
     entry = Cleanup(callback, args, checks.positive_seconds("timeout", timeout))

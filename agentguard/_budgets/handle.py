@@ -1,11 +1,17 @@
 """``Budget``: what users see of a scope."""
 
+import copy
+import functools
+import inspect
+from collections.abc import Callable
 from types import TracebackType
-from typing import Self
+from typing import Any, Self, TypeVar, cast
 
 from agentguard._budgets.protocols import Eta
 from agentguard._budgets.scope import Scope, current_scope
 from agentguard._budgets.timings import Timing
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Budget:
@@ -66,6 +72,28 @@ class Budget:
         self, exc_type: type[BaseException] | None, exc: BaseException | None, traceback: TracebackType | None
     ) -> bool | None:
         return await self._scope.__aexit__(exc_type, exc, traceback)
+
+    def __call__(self, function: Function) -> Function:
+        """Give each call of a plain or async function a budget like this one. The call stays in its thread."""
+        template = self._scope
+        if template.started is not None or template.optional:
+            why = "has no result to return if it is skipped" if template.optional else "has been entered"
+            raise TypeError(f"this budget cannot decorate a function, because it {why}: use it in a with block")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function) or inspect.isclass(function):
+            raise TypeError("a budget decorates a plain or async function: put @step on a generator instead")
+
+        def call(*args: object, **kwargs: object) -> object:
+            with copy.copy(template):
+                result = function(*args, **kwargs)
+            return result
+
+        async def call_async(*args: object, **kwargs: object) -> object:
+            async with copy.copy(template):
+                result = await function(*args, **kwargs)
+            return result
+
+        wrapper = call_async if inspect.iscoroutinefunction(function) else call
+        return cast(Function, functools.wraps(function)(wrapper))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Budget) and other._scope is self._scope

@@ -320,14 +320,20 @@ class Scope:
         assert self.started is not None
         return reports.exceeded(self, self.now() - self.started)
 
-    def until_expiry(self) -> float:
-        """How long one blocking wait may last: the time left, or less if an ``idle`` limit would end it sooner."""
-        seconds = self.remaining
+    def expires_at(self) -> float:
+        """Its deadline, or the earlier time at which an ``idle`` limit would end it."""
+        when = self.deadline
         if self.reschedulable:
+            skew = 0.0
             for scope in self.lineage():
                 if scope.idle is not None and scope.ended is None:
-                    seconds = min(seconds, max(0.0, scope.last_beat + scope.idle - scope.now()))
-        return seconds
+                    when = min(when, scope.last_beat + scope.idle + skew)
+                skew += scope._skew
+        return when
+
+    def until_expiry(self) -> float:
+        """How long one blocking wait may last."""
+        return self.remaining if self.started is None else max(0.0, round(self.expires_at() - self.now(), 9))
 
     # Moving the deadline. These are for reschedulable scopes, and are safe from any thread.
 

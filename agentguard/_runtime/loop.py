@@ -18,6 +18,10 @@ import anyio.lowlevel
 class Interrupted(BaseException):
     """What a blocking wait raises when its budget runs out, where an event loop would cancel the task."""
 
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+        """What blocking code is to get in its place."""
+
 
 class Timer(Protocol):
     def cancel(self) -> object: ...
@@ -48,14 +52,16 @@ class Loop:
     flag: Callable[[], Flag]
     call_at: Callable[[float, Callable[[], object]], Timer]
     current_task: Callable[[], object]
+    scope: type[anyio.CancelScope]
+    """The back end's own class: ``anyio.CancelScope()`` would detect the back end on every call."""
     virtual = False
+    blocking = False
+    """Whether it stands in for an event loop in blocking code. It then has no tasks and no ``scope``."""
 
-    def __init__(self, native: Any) -> None:
+    def __init__(self, native: Any, cancelled: type[BaseException]) -> None:
         self.native = native
+        self.cancelled = cancelled
         self.thread = threading.get_ident()
-        # The back end's own class: anyio.CancelScope() would detect the back end on every call.
-        self.scope: type[anyio.CancelScope] = type(anyio.CancelScope())
-        self.cancelled = anyio.get_cancelled_exc_class()
         self.live: dict[OpenScope, object] = {}
         """Open budgets and their tasks, oldest first."""
         self.cleaning_up: set[object] = set()
@@ -84,7 +90,7 @@ class Loop:
         raise NotImplementedError
 
     def is_running(self, task: Any) -> bool:
-        raise NotImplementedError
+        return False
 
     def real_work(self, *, takes_no_time: bool = False) -> AbstractContextManager[object]:
         """Wrap a wait for a thread, process or socket, so that a virtual clock does not jump past it.
@@ -128,7 +134,8 @@ class _AsyncioFlag:
 
 class _AsyncioLoop(Loop):
     def __init__(self, native: asyncio.AbstractEventLoop) -> None:
-        super().__init__(native)
+        super().__init__(native, asyncio.CancelledError)
+        self.scope = type(anyio.CancelScope())
         self.now = time.monotonic if type(native).time is asyncio.BaseEventLoop.time else native.time
         self.flag = functools.partial(_AsyncioFlag, native)
         self.call_at = native.call_at
@@ -156,7 +163,8 @@ class _AsyncioLoop(Loop):
 
 class _TrioLoop(Loop):
     def __init__(self, token: object) -> None:
-        super().__init__(token)
+        super().__init__(token, anyio.get_cancelled_exc_class())
+        self.scope = type(anyio.CancelScope())
         self._trio = trio = sys.modules["trio"]
         clock = trio.lowlevel.current_clock()
         self.now = clock.current_time
@@ -192,33 +200,44 @@ class _TrioLoop(Loop):
 
 class _PerThread(threading.local):
     loop: Loop | None = None
+    blocking: Loop | None = None
+    """Set while blocking code drives a coroutine. Its ``native`` is the event loop that was running at the time."""
 
 
-_thread = _PerThread()
-_running_loop = asyncio.get_running_loop
+this_thread = _PerThread()
+
+
+def native_loop() -> object:
+    """The asyncio loop or the trio token of this thread, or None."""
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        trio = sys.modules.get("trio")
+        return trio.lowlevel.current_trio_token() if trio is not None and trio.lowlevel.in_trio_task() else None
 
 
 def find_loop() -> Loop | None:
-    """This thread's event loop, if one is running."""
-    kind: Callable[[Any], Loop]
-    try:
-        native: Any = _running_loop()
-        kind = _AsyncioLoop
-    except RuntimeError:
-        trio = sys.modules.get("trio")
-        if trio is None or not trio.lowlevel.in_trio_task():
-            return None
-        native, kind = trio.lowlevel.current_trio_token(), _TrioLoop
-    loop = _thread.loop
+    """This thread's event loop if one is running, or the stand-in for it in blocking code."""
+    native = native_loop()
+    loop = this_thread.blocking or this_thread.loop
+    if loop is not None and loop.native is native:
+        return loop
+    if native is None:
+        return None
+    loop = this_thread.loop
     if loop is None or loop.native is not native:
-        if kind is _AsyncioLoop and asyncio.current_task() is None:
+        if not isinstance(native, asyncio.AbstractEventLoop):
+            loop = _TrioLoop(native)
+        elif asyncio.current_task() is None:
             return None  # A bare callback, in which anyio cannot tell its back end.
-        loop = _thread.loop = kind(native)
+        else:
+            loop = _AsyncioLoop(native)
+        this_thread.loop = loop
     return loop
 
 
 def running_loop() -> Loop:
     loop = find_loop()
     if loop is None:
-        raise RuntimeError("this must be awaited on asyncio, uvloop or trio")
+        raise RuntimeError("this must be awaited on asyncio, uvloop or trio. Blocking code uses agentguard.sync")
     return loop
