@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from agentguard._isolation.threads import stray_threads
     from agentguard._predictor.predictor import Predictor
     from agentguard._runs.run import resumable
+    from agentguard._spend.charges import spend
     from agentguard._steps.breaker import Breaker
     from agentguard._steps.decorator import Step, step
     from agentguard._steps.scan import ScanResult, scan
@@ -99,6 +100,7 @@ __all__ = [
     "resumable",
     "run_process",
     "scan",
+    "spend",
     "step",
     "stray_threads",
     "subscribe",
@@ -117,6 +119,7 @@ _LAZY = {
     "resumable": "_runs.run",
     "run_process": "_isolation.command",
     "scan": "_steps.scan",
+    "spend": "_spend.charges",
     "step": "_steps.decorator",
     "stray_threads": "_isolation.threads",
 }

@@ -1,5 +1,6 @@
 """Checks that refuse a bad option under the caller's own name for it."""
 
+from collections.abc import Mapping
 from datetime import timedelta
 from numbers import Real
 
@@ -57,6 +58,22 @@ def text(option: str, value: object) -> str:
     if not value:
         raise ValueError(f"{option} must not be empty")
     return value
+
+
+_RATES = ("input", "output", "cache_read", "cache_write", "cache_write_1h", "reasoning")
+
+
+def price(option: str, value: object) -> dict[str, float]:
+    """Return a model's rates by name."""
+    if not isinstance(value, Mapping) or not {"input", "output"} <= value.keys() <= {*_RATES}:
+        raise ValueError(
+            f'{option} must be a dict of dollars a million tokens, with "input", "output" and optionally '
+            f"{', '.join(_RATES[2:])}; not {value!r}"
+        )
+    rates = {name: number(f"{name} in {option}", rate) for name, rate in value.items()}
+    if float("inf") in rates.values():
+        raise ValueError(f"{option} must be finite")
+    return rates
 
 
 def function(option: str, value: object) -> None:

@@ -62,6 +62,8 @@ def _probe(option: str, value: object) -> None:
 def _prices(option: str, value: object) -> None:
     if value is not None and not isinstance(value, Mapping):
         checks.function(option, value)
+    for model, rates in value.items() if isinstance(value, Mapping) else ():
+        checks.price(f"{option}[{model!r}]", rates)
 
 
 def _ratio(option: str, value: object) -> None:

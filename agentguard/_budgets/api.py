@@ -9,6 +9,7 @@ from agentguard._base.checks import Seconds
 from agentguard._base.errors import BudgetExceeded
 from agentguard._budgets.context import NOTHING, CallContext, Cleanup
 from agentguard._budgets.handle import Budget
+from agentguard._budgets.meters import UNLIMITED, Meter, checked
 from agentguard._budgets.progress import Progress
 from agentguard._budgets.protocols import AdaptiveLimit
 from agentguard._budgets.scope import Scope, current_scope
@@ -18,6 +19,8 @@ def budget(
     seconds: Seconds | AdaptiveLimit | None = None,
     *,
     name: str | None = None,
+    tokens: int | None = None,
+    dollars: float | None = None,
     share: float | None = None,
     reserve: Seconds = 0,
     idle: Seconds | None = None,
@@ -31,8 +34,10 @@ def budget(
 
     Args:
         seconds: The budget's own limit. With a ``name`` it may be ``learned(...)``.
+        tokens: A cap on the tokens that model calls inside may use.
+        dollars: A cap on what they, and ``spend()``, may cost.
         name: Its part of ``path``, and the name of its span.
-        share: The fraction that it may use of what the enclosing budget has left.
+        share: The fraction that it may use of the time and the caps that the enclosing budget has left.
         reserve: How long before the enclosing deadline it ends.
         idle: End it after this long without a ``heartbeat()``.
         optional: When its own limit runs out, go on after the block instead of raising.
@@ -40,6 +45,7 @@ def budget(
 
     Raises:
         BudgetExceeded: From the block, when its time or that of an enclosing budget runs out.
+        SpendExceeded: From the block, when a cap has no room for more work.
     """
     kind = type(seconds)
     if (kind is float or kind is int) and seconds >= 0:  # type: ignore[operator]
@@ -57,6 +63,9 @@ def budget(
         if type(name) is not str or not name:
             checks.text("name", name)
         scope.traced = True
+    if tokens is not None or dollars is not None:
+        scope.meter = Meter()
+        scope.meter.limit = checked(tokens, dollars, UNLIMITED)
     if share is not None:
         scope.share = checks.fraction("share", share)
     if reserve != 0:

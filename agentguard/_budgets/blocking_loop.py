@@ -111,7 +111,7 @@ class BlockingLoop(Loop):
         self._callbacks.put((callback, args))
         return True
 
-    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]], *, outlive: bool = False) -> None:
         """Tasks need a real event loop, so ``function`` gets one in another thread."""
         start_thread("loop", contextvars.copy_context().run, asyncio.run, function())
 
@@ -168,7 +168,7 @@ class _VirtualBlockingLoop(BlockingLoop):
         self._wake.set()
         return True
 
-    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]], *, outlive: bool = False) -> None:
         with suppress(RuntimeError):  # The test is over.
             asyncio.run_coroutine_threadsafe(function(), self._host)
 

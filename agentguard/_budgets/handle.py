@@ -1,12 +1,12 @@
 """``Budget``: what users see of a scope."""
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self, TypeVar, cast
 
+from agentguard._budgets.meters import Spend
 from agentguard._budgets.protocols import Eta
 from agentguard._budgets.scope import Scope, current_scope
 from agentguard._budgets.timings import Timing
@@ -55,6 +55,11 @@ class Budget:
         """Where its time went: a tree of the named budgets and steps that have ended inside it."""
         return self._scope.timings
 
+    @property
+    def spent(self) -> Spend:
+        """The ``tokens`` and ``dollars`` charged inside it. For a cap inside a run, that includes earlier entries."""
+        return self._scope.spent
+
     def __enter__(self) -> Self:
         self._scope.__enter__()
         return self
@@ -83,12 +88,12 @@ class Budget:
             raise TypeError("a budget decorates a plain or async function: put @step on a generator instead")
 
         def call(*args: object, **kwargs: object) -> object:
-            with copy.copy(template):
+            with template.twin():
                 result = function(*args, **kwargs)
             return result
 
         async def call_async(*args: object, **kwargs: object) -> object:
-            async with copy.copy(template):
+            async with template.twin():
                 result = await function(*args, **kwargs)
             return result
 

@@ -4,6 +4,7 @@ from math import inf
 from typing import Protocol
 
 from agentguard._base.errors import BudgetExceeded, Reason
+from agentguard._budgets.meters import Meter
 from agentguard._budgets.protocols import AttemptLimit, Ending
 from agentguard._budgets.timings import Timing, show
 from agentguard._telemetry import conventions as names
@@ -25,6 +26,7 @@ class Reported(Protocol):
     overran: bool
     partial: object
     attempt_limit: AttemptLimit | None
+    meter: Meter | None
 
     @property
     def parent(self) -> "Reported | None": ...
@@ -106,6 +108,8 @@ def attributes(scope: Reported) -> Attributes:
         facts.update({names.CUT_BY: blamed.path, names.REASON: blamed.reason or "deadline"})
     if scope.overran:
         facts[names.OVERRUN] = round(scope.ended - scope.deadline, 4)
+    if scope.meter is not None:
+        facts.update(scope.meter.span_attributes())
     return facts
 
 

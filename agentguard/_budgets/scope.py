@@ -1,6 +1,7 @@
 """The one primitive: a scope with a deadline that everything inside it inherits."""
 
 import asyncio
+import copy
 import inspect
 import time
 from collections.abc import Callable, Iterator
@@ -11,9 +12,11 @@ from typing import Any, Self
 
 import anyio
 
-from agentguard._base.errors import BudgetExceeded, Reason, leaves
+from agentguard._base.error_facts import causes
+from agentguard._base.errors import BudgetExceeded, Reason, SpendExceeded, leaves
 from agentguard._budgets import reports, timings, watchdog
 from agentguard._budgets.context import CallContext
+from agentguard._budgets.meters import NONE, Meter, Spend, SpendBook, caps_among
 from agentguard._budgets.progress import Progress
 from agentguard._budgets.protocols import AdaptiveLimit, AttemptLimit, Eta, Work
 from agentguard._runtime import thread_pools
@@ -65,6 +68,9 @@ class Scope:
     """Set on the scopes between a scan and the steps that it calls."""
     partial: object = None
     progress: Progress | None = None
+    meter: Meter | None = None
+    spend_book: SpendBook | None = None
+    """Set on the scope of a run."""
 
     parent: "Scope | None" = None
     loop: Loop | None = None
@@ -91,6 +97,7 @@ class Scope:
     tally: timings.Tally | None = None
     last_beat = 0.0
     _prefix = ""
+    _detached_from: "Scope | None" = None
     _path: str | None = None
     _skew = 0.0
     _children: "set[Scope] | None" = None
@@ -148,7 +155,13 @@ class Scope:
 
     @property
     def timings(self) -> timings.Timing:
-        return timings.Timing.of(self.name or "budget", self.elapsed, 1, self.outcome == "timeout", self.tally)
+        return timings.Timing.of(
+            self.name or "budget", self.elapsed, 1, self.outcome == "timeout", self.tally, self.spent
+        )
+
+    @property
+    def spent(self) -> Spend:
+        return NONE if self.meter is None else self.meter.spent
 
     @property
     def identity(self) -> object:
@@ -163,6 +176,13 @@ class Scope:
         while scope is not None:
             yield scope
             scope = scope.parent
+
+    def payers(self) -> "Iterator[Scope]":
+        """Itself, then each scope that its spending counts in. ``detached()`` leaves deadlines, but not caps."""
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent or scope._detached_from
 
     # Entering
 
@@ -179,7 +199,7 @@ class Scope:
             if loop is None:
                 self.now = parent.now
             if self.detached:
-                self._prefix, parent = parent.path, None
+                self._prefix, self._detached_from, parent = parent.path, parent, None
             self.parent = parent
         elif not thread_pools.hooked:
             thread_pools.hook(_lend_current)
@@ -197,9 +217,8 @@ class Scope:
                 self.reschedulable = True
                 parent._adopt_child(self)
             deadline = self._earliest(parent)
-        if self.share is not None and self.seconds == inf and (parent is None or parent.deadline == inf):
-            self._unlink()
-            raise ValueError("share needs an enclosing budget with a deadline, or seconds of its own")
+        if self.share is not None or self.meter is not None:
+            self._open_caps()
         self.deadline = deadline
         if self.reschedulable:
             self.last_beat = now
@@ -236,9 +255,28 @@ class Scope:
         finally:
             await self._await_hook()
 
+    def twin(self) -> "Scope":
+        """Another with the same options, from one that has not been entered."""
+        twin = copy.copy(self)
+        if self.meter is not None:
+            twin.meter = Meter()
+            twin.meter.limit = self.meter.limit
+        return twin
+
     def adopt(self, limit: AttemptLimit) -> None:
         """Take a learned limit, before entry."""
         self.attempt_limit, self.seconds, self.reschedulable = limit, limit.seconds, True
+
+    def _open_caps(self) -> None:
+        around = list(self.payers())[1:]
+        caps = [] if self.share is None else caps_among(scope.meter for scope in around)
+        if caps or self.meter is not None:
+            self.meter = self.meter or Meter()
+            book = next((scope.spend_book for scope in around if scope.spend_book is not None), None)
+            self.meter.open(self.path, self.share, caps, book)
+        elif self.seconds == inf and (self.parent is None or self.parent.deadline == inf):
+            self._unlink()
+            raise ValueError("share needs an enclosing budget with a deadline or a cap, or seconds of its own")
 
     def _earliest(self, parent: "Scope") -> float:
         assert self.started is not None
@@ -491,6 +529,9 @@ class Scope:
         else:
             self.outcome, self.cut_by = "cancelled", blamed
         self._close(left)
+        if self.optional and not self.internal and _is_out_of_money(left):
+            self._report_skipped(left)
+            return True
         if left is not error:
             raise left
         return False
@@ -533,9 +574,7 @@ class Scope:
         if not self.internal:
             emit(Timeout(error.path, error.reason, error.limit, error.elapsed))
             if self.optional:
-                if self.call is not None:
-                    self.call.degrade()
-                emit(Degraded(error.path, "skipped", error))
+                self._report_skipped(error)
         self._close(error)
         if self.on_timeout is not None:
             self._hook_result = self.on_timeout(error)
@@ -543,6 +582,11 @@ class Scope:
                 self._hook_result.close()
                 raise TypeError("an async on_timeout needs `async with budget(...)`") from error
         return error
+
+    def _report_skipped(self, error: BaseException) -> None:
+        if self.call is not None:
+            self.call.degrade()
+        emit(Degraded(self.path, "skipped", error))
 
     def _report_overrun(self) -> None:
         """Report the innermost scope that is late, which names the culprit, and not again for those around it."""
@@ -578,7 +622,8 @@ class Scope:
             return
         assert self.started is not None and self.ended is not None
         took = self.ended - self.started
-        timings.add(parent.tally, self.name, took, 1, self.outcome in ("timeout", "cancelled"), self.tally)
+        cut = self.outcome in ("timeout", "cancelled")
+        timings.add(parent.tally, self.name, took, 1, cut, self.tally, NONE if self.meter is None else self.meter.spent)
         if parent.reschedulable and self.outcome == "ok":
             stage = parent
             while stage.name is None and stage.parent is not None:
@@ -630,6 +675,10 @@ def work_inside(outer: Scope | None, task: str) -> Work:
         return Work(task)
     call = outer.call or CallContext
     return Work(task, outer.path, call.store, call.run_id)
+
+
+def _is_out_of_money(error: BaseException) -> bool:
+    return all(any(isinstance(link, SpendExceeded) for link in causes(leaf)) for leaf in leaves(error))
 
 
 def nobody_asked_for(error: BaseException | None) -> bool:

@@ -3,21 +3,26 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from agentguard._budgets.meters import NONE, Spend
+
 MAX_NAMES = 50
 """Names kept apart under one budget. Later ones are added up, so that memory stays flat."""
 OTHERS = "(others)"
 
-# name: [seconds, count, how many were cut, the same for what ran inside or None]. Lists, as every step adds to one.
+# name: [seconds, count, how many were cut, the same for what ran inside or None, what was spent].
+# Lists, as every step adds to one.
 Tally = dict[str, list]  # type: ignore[type-arg]
 
 
-def add(tally: Tally, name: str, seconds: float, count: int, cut: int, inner: Tally | None) -> None:
+def add(tally: Tally, name: str, seconds: float, count: int, cut: int, inner: Tally | None, spent: Spend) -> None:
     row = tally.get(name)
     if row is None:
-        row = tally.setdefault(name if len(tally) < MAX_NAMES else OTHERS, [0.0, 0, 0, None])
+        row = tally.setdefault(name if len(tally) < MAX_NAMES else OTHERS, [0.0, 0, 0, None, NONE])
     row[0] += seconds
     row[1] += count
     row[2] += cut
+    if spent is not NONE:
+        row[4] += spent
     if inner:
         if row[3] is None:
             row[3] = {}
@@ -39,15 +44,19 @@ class Timing:
     cut: int
     """How many of them were cut off."""
     children: tuple["Timing", ...]
+    spent: Spend = NONE
 
     @classmethod
-    def of(cls, name: str, seconds: float, count: int, cut: int, inner: Tally | None) -> "Timing":
-        return cls(name, seconds, count, cut, tuple(cls.of(key, *row) for key, row in list((inner or {}).items())))
+    def of(cls, name: str, seconds: float, count: int, cut: int, inner: Tally | None, spent: Spend) -> "Timing":
+        children = tuple(cls.of(key, *row) for key, row in list((inner or {}).items()))
+        return cls(name, seconds, count, cut, children, spent)
 
     def label(self) -> str:
         notes = [f"{self.count:,} calls"] if self.count > 1 else []
         if self.cut:
             notes.append(f"{self.cut:,} cut off" if self.count > 1 else "cut off")
+        if self.spent:
+            notes.append(str(self.spent))
         return f"{self.name} {show(self.seconds)}" + (f" ({', '.join(notes)})" if notes else "")
 
     def summary(self, depth: int = 3) -> str:

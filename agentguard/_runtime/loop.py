@@ -85,8 +85,11 @@ class Loop:
         """Returns false if the loop has ended."""
         raise NotImplementedError
 
-    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Run ``function``, which must not raise, with our context variables but outside our cancel scopes."""
+    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]], *, outlive: bool = False) -> None:
+        """Run ``function``, which must not raise, with our context variables but outside our cancel scopes.
+
+        With ``outlive``, the end of the loop waits for its shielded parts instead of cancelling them.
+        """
         raise NotImplementedError
 
     def is_running(self, task: Any) -> bool:
@@ -132,6 +135,12 @@ class _AsyncioFlag:
         return waiter
 
 
+class _LastingTask(asyncio.Task[None]):
+    def cancel(self, msg: object = None) -> bool:
+        # asyncio.run cancels what is left while its loop is stopped, and then waits for it.
+        return self.get_loop().is_running() and super().cancel(msg)
+
+
 class _AsyncioLoop(Loop):
     def __init__(self, native: asyncio.AbstractEventLoop) -> None:
         super().__init__(native, asyncio.CancelledError)
@@ -149,8 +158,8 @@ class _AsyncioLoop(Loop):
             return True
         return False
 
-    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        task = self.native.create_task(function())
+    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]], *, outlive: bool = False) -> None:
+        task = _LastingTask(function(), loop=self.native) if outlive else self.native.create_task(function())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -191,7 +200,7 @@ class _TrioLoop(Loop):
             return True
         return False
 
-    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]], *, outlive: bool = False) -> None:
         self._trio.lowlevel.spawn_system_task(function, context=contextvars.copy_context())
 
     def is_running(self, task: Any) -> bool:
