@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from agentguard import scheduling as scheduling
     from agentguard import stores as stores
     from agentguard import testing as testing
-    from agentguard._codec.known import register_type
+    from agentguard._codec.register import register_type
     from agentguard._isolation.command import run_process
     from agentguard._isolation.threads import stray_threads
     from agentguard._predictor.predictor import Predictor
@@ -115,7 +115,7 @@ _LAZY = {
     "ScanResult": "_steps.scan",
     "Step": "_steps.decorator",
     "export_traces": "_telemetry.otlp",
-    "register_type": "_codec.known",
+    "register_type": "_codec.register",
     "resumable": "_runs.run",
     "run_process": "_isolation.command",
     "scan": "_steps.scan",

@@ -21,9 +21,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def own_folder_and_settings(tmp_path, monkeypatch):
     """Each test has its own working folder, hence its own default store."""
     from agentguard._base.settings import settings
+    from agentguard._stores.urls import forget_default
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("AGENTGUARD_STORE", raising=False)
+    forget_default()
     before = dataclasses.replace(settings)
     yield
     for field in dataclasses.fields(settings):

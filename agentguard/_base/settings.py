@@ -24,6 +24,7 @@ class Changes(TypedDict, total=False):
     log_error_text: bool
     prices: Mapping[str, Any] | Callable[..., Any] | None
     min_output_tokens: int
+    keep_finished_runs: checks.Seconds
 
 
 def _switched_on(variable: str) -> bool:
@@ -47,6 +48,7 @@ class Settings:
     log_error_text: bool = False
     prices: Mapping[str, Any] | Callable[..., Any] | None = None
     min_output_tokens: int = 1024
+    keep_finished_runs: checks.Seconds = 7 * 86_400.0
 
 
 def _path(option: str, value: object) -> None:
@@ -87,6 +89,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "log_error_text": checks.flag,
     "prices": _prices,
     "min_output_tokens": checks.count,
+    "keep_finished_runs": checks.positive_seconds,
 }
 
 settings = Settings()
