@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from agentguard import testing as testing
     from agentguard._codec.register import register_type
     from agentguard._isolation.command import run_process
+    from agentguard._isolation.process.sandbox import Sandbox
     from agentguard._isolation.threads import stray_threads
     from agentguard._predictor.predictor import Predictor
     from agentguard._runs.run import resumable
@@ -77,6 +78,7 @@ __all__ = [
     "Predictor",
     "RunCancelled",
     "RunLocked",
+    "Sandbox",
     "ScanResult",
     "SpendExceeded",
     "Step",
@@ -112,6 +114,7 @@ inherit()
 _LAZY = {
     "Breaker": "_steps.breaker",
     "Predictor": "_predictor.predictor",
+    "Sandbox": "_isolation.process.sandbox",
     "ScanResult": "_steps.scan",
     "Step": "_steps.decorator",
     "export_traces": "_telemetry.otlp",

@@ -89,13 +89,11 @@ class Budget:
 
         def call(*args: object, **kwargs: object) -> object:
             with template.twin():
-                result = function(*args, **kwargs)
-            return result
+                return function(*args, **kwargs)
 
         async def call_async(*args: object, **kwargs: object) -> object:
             async with template.twin():
-                result = await function(*args, **kwargs)
-            return result
+                return await function(*args, **kwargs)
 
         wrapper = call_async if inspect.iscoroutinefunction(function) else call
         return cast(Function, functools.wraps(function)(wrapper))

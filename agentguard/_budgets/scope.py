@@ -450,7 +450,7 @@ class Scope:
 
     def __exit__(
         self, exc_type: type[BaseException] | None, exc: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
+    ) -> bool | None:
         try:
             if current.get(None) is not self:
                 raise ValueError
@@ -476,7 +476,7 @@ class Scope:
 
     async def __aexit__(
         self, exc_type: type[BaseException] | None, exc: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
+    ) -> bool | None:
         try:
             return self.__exit__(exc_type, exc, traceback)
         finally:
