@@ -5,7 +5,7 @@ import io
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -111,6 +111,14 @@ class Repeats:
     def __init__(self) -> None:
         self._seen: set[int] = set()
         self.count = 0
+
+    def are_all_first(self, identities: Iterable[tuple[object, ...]]) -> bool:
+        """The quick way for many. If any is a repeat, none counts as seen."""
+        keys = list(map(hash, identities))
+        if len(distinct := set(keys)) < len(keys) or not self._seen.isdisjoint(distinct):
+            return False
+        self._seen |= distinct
+        return True
 
     def is_first(self, identity: tuple[object, ...]) -> bool:
         if (key := hash(identity)) in self._seen:

@@ -2,10 +2,11 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, tzinfo
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
+from operator import attrgetter
 from zoneinfo import ZoneInfo
 
 from agentguard._history.files.source import HistoryFile
@@ -39,17 +40,31 @@ class Dates:
         except (KeyError, ValueError, OSError):
             raise ValueError(f"{file.timezone!r} is not a time zone such as Europe/Berlin") from None
         self._file, self._column = file, column
+        # Days repeat, and so do times of day, though their pairs do not.
+        self._day = lru_cache(maxsize=4096)(self._read_day)
+        self._time_of_day = lru_cache(maxsize=86_400)(partial(_parse, zones=self._zone_of))
+
+    def read_all(self, cells: Sequence[str]) -> list[float] | None:
+        """What ``read`` would give for each cell, if all are ISO 8601 with an offset, as programs write them."""
+        with suppress(ValueError):
+            parsed = list(map(datetime.fromisoformat, cells))
+            if all(map(attrgetter("tzinfo"), parsed)):
+                moments = list(map(datetime.timestamp, parsed))
+                return moments if plausible(min(moments)) and plausible(max(moments)) else None
+        return None
 
     def read(self, cell: str) -> float:
         """Return the Unix time that a cell stands for."""
         if cell[4:5] != "-" and _COUNT.fullmatch(cell) and (moment := _unix_time(cell)) is not None:
             return moment
         if short := _short_date(cell):
-            cell = f"{cell[: short.start()]}{self._day(short[0])}{cell[short.end() :]}"
-        parsed = _parse(cell, zones=self._zone_of)
+            clock = self._time_of_day(f"{cell[: short.start()]}2000-01-01{cell[short.end() :]}")
+            parsed = datetime.combine(self._day(short[0]), clock.timetz())
+        else:
+            parsed = _parse(cell, zones=self._zone_of)
         return plausible((parsed if parsed.tzinfo else parsed.replace(tzinfo=self._zone)).timestamp())
 
-    def _day(self, spelled: str) -> date:
+    def _read_day(self, spelled: str) -> date:
         days = {order: day for order, day in _readings(spelled).items() if order in self._orders}
         if not days:
             raise ValueError(f"it is no date since 1980 in the column's order ({' or '.join(self._orders)})")

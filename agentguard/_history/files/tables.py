@@ -144,9 +144,13 @@ class TableFile:
         """Add a chunk's values to the batch, reading each distinct cell once."""
         records, numbers = chunk
         table = list(zip(*records, strict=True))
-        columns, problems = [], []
+        columns: list[Sequence[object]] = []
+        problems = []
         for name, origin in self._origins.items():
             spelled = table[origin.places[0]]
+            if name == "started_at" and (moments := self._dates.read_all(spelled)):
+                columns.append(moments)
+                continue
             read = self._reader(name, origin, spelled)
             if origin.derive:
                 spelled = tuple(map(origin.derive, *(table[at] for at in origin.places)))
@@ -165,9 +169,12 @@ class TableFile:
             columns.append(list(map(values.__getitem__, spelled)))
         if problems:
             raise ValueError("line {}: {}".format(*min(problems)))
-        first = list(map(self._repeats.is_first, zip(*columns, *(table[at] for at in self._telling), strict=True)))
+        identities = [*columns, *(table[at] for at in self._telling)]
+        if not self._repeats.are_all_first(zip(*identities, strict=True)):
+            first = list(map(self._repeats.is_first, zip(*identities, strict=True)))
+            columns = [list(compress(column, first)) for column in columns]
         for column, kept in zip(columns, batch.values(), strict=True):
-            kept += compress(column, first)
+            kept += column
 
     def _reader(self, name: str, origin: Origin, spelled: Sequence[str]) -> Callable[[str], object]:
         if name == "started_at":
