@@ -1,8 +1,6 @@
 """Add a file's rows to a store's history: all that are new, or none."""
 
-import os
 import random
-import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -10,7 +8,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
-import psutil
 
 from agentguard._base.errors import StoreError
 from agentguard._base.settings import settings
@@ -21,6 +18,7 @@ from agentguard._history.segments import index
 from agentguard._history.segments.compaction import Compactor
 from agentguard._history.segments.format import Part
 from agentguard._history.writer import history_for
+from agentguard._runtime.owners import has_died, this_process
 from agentguard._stores.protocol import Store
 
 _ABANDONED_AFTER = 120.0
@@ -121,7 +119,7 @@ class _Transaction:
         self._discard(self._marker)
 
     def _sign(self) -> None:
-        self._store.put_blob(self._marker, f"{time.time()} {os.getpid()} {socket.gethostname()}".encode())
+        self._store.put_blob(self._marker, f"{time.time()} {this_process()}".encode())
 
     def _check(self) -> None:
         if self._store.get_blob(self._marker) is None:
@@ -132,9 +130,8 @@ class _Transaction:
         if signature is None:
             return True  # it has just committed or stepped back, so look again
         try:
-            signed, pid, host = signature.decode().split(" ", 2)
-            fresh = time.time() - float(signed) < _ABANDONED_AFTER
-            return fresh and (host != socket.gethostname() or psutil.pid_exists(int(pid)))
+            signed, owner = signature.decode().split(" ", 1)
+            return time.time() - float(signed) < _ABANDONED_AFTER and not has_died(owner)
         except ValueError:
             return False
 
