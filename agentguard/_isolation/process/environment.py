@@ -14,37 +14,42 @@ from agentguard._budgets.environment import DEADLINE
 Variables = dict[Any, Any]
 """Environment variables as ``native`` strings: bytes, except on Windows."""
 
-home = ""
-"""In a worker, its own folder, which holds its scratch folders."""
+_home = ""
+
+
+def make_home(folder: str) -> None:
+    """In a worker: its own folder, which holds its scratch folders."""
+    global _home
+    _home = folder
 
 
 def lasting_folder() -> str:
     """A place for temporary files that outlast an isolated call."""
-    return home or tempfile.gettempdir()
+    return _home or tempfile.gettempdir()
 
 
 class Scratch:
-    """Gives each call in a worker an empty folder, under a name that is gone when the call ends."""
+    """Gives each call in a worker an empty folder, which is gone when the call ends if the call has used it."""
 
     def __init__(self) -> None:
-        self._paths = (os.path.join(home, f"scratch-{number}") for number in itertools.count())
-        self._path = next(self._paths)
-        self._exists = False
+        self._paths = (os.path.join(_home, f"scratch-{number}") for number in itertools.count())
+        self._path = ""
 
     def open(self) -> str:
-        if not self._exists:
-            os.mkdir(self._path)
+        if not self._path:
+            os.mkdir(path := next(self._paths))
+            self._path = path
         return self._path
 
-    def close(self) -> None:
-        used, self._path, self._exists = self._path, next(self._paths), False
-        with suppress(OSError):
-            # An unused one is passed on, since removing a folder takes a millisecond on some disks.
-            if not os.listdir(used):
-                os.rename(used, self._path)
-                self._exists = True
+    def close(self, answer: bytes) -> None:
+        """One that is empty, and not named in the call's ``answer``, is passed on: removing it can take 1 ms."""
+        try:
+            if b"scratch-" not in answer and not os.listdir(self._path):
                 return
-        remove_folder(used)
+        except OSError:
+            pass
+        remove_folder(self._path)
+        self._path = ""
 
 
 def remove_folder(folder: str) -> None:

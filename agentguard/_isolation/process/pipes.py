@@ -59,13 +59,21 @@ class Watch:
 class Reader:
     """Hands what arrives to ``receive``, and ``b""`` at the end. The caller closes ``fd``, after ``stop``."""
 
-    def __init__(self, loop: Loop, fd: int, receive: Callable[[bytes], object]) -> None:
-        self._fd, self._receive = fd, receive
+    def __init__(self, loop: Loop, fd: int, receive: Callable[[bytes], object], *, later: bool = False) -> None:
+        self._loop, self._fd, self._receive = loop, fd, receive
         self.ended = False
-        self._watch = Watch(loop, fd, self._read)
-        self.stop = self._watch.stop
+        self._watch = None if later else Watch(loop, fd, self.read)
 
-    def _read(self) -> bool:
+    def watch(self) -> None:
+        """Begin, if it was made for ``later``."""
+        if self._watch is None and not self.ended:
+            self._watch = Watch(self._loop, self._fd, self.read)
+
+    def stop(self) -> None:
+        if self._watch is not None:
+            self._watch.stop()
+
+    def read(self) -> bool:
         try:
             data = os.read(self._fd, _CHUNK)
         except BlockingIOError:
@@ -79,7 +87,7 @@ class Reader:
     def drain(self) -> None:
         """Take what the pipe holds now. Bounded, since a writer that could not be ended may go on for ever."""
         for _ in range(16):
-            if self.ended or not self._read():
+            if self.ended or not self.read():
                 break
 
 
@@ -92,6 +100,15 @@ class Writer:
         self.unsent: deque[memoryview] = deque()
 
     def send(self, data: bytes | memoryview) -> None:
+        if not self.unsent:
+            try:
+                written = os.write(self._fd, data)
+            except OSError:
+                written = 0  # It fails again below, where that is dealt with.
+            if written == len(data):
+                self._emptied()
+                return
+            data = memoryview(data)[written:]
         self.unsent.append(memoryview(data))
         self._write()
 

@@ -1,11 +1,10 @@
-"""A worker's side of an isolated call. The parent's is workers.py."""
+"""A worker's side of an isolated call. The parent's is parent.py."""
 
 import asyncio
 import contextvars
 import importlib.machinery
 import importlib.util
 import inspect
-import logging
 import os
 import pickle
 import queue
@@ -18,17 +17,19 @@ from contextlib import suppress
 from typing import Any
 
 from agentguard._base.errors import BudgetExceeded, WorkerDied, leaves
+from agentguard._base.logs import log
 from agentguard._budgets.context import CallContext, Cleanup
-from agentguard._budgets.scope import Scope
-from agentguard._isolation.process import environment as surroundings
-from agentguard._isolation.process.environment import Scratch, environment
+from agentguard._budgets.scope import Scope, internal_scope
+from agentguard._isolation.process.environment import Scratch, environment, lasting_folder, make_home
 from agentguard._isolation.worker import definitions, pickling
 from agentguard._isolation.worker.channel import Message, Surroundings, pack, read_messages
 from agentguard._isolation.worker.definitions import Homebound
 from agentguard._isolation.worker.heartbeats import Beats
+from agentguard._runtime.process import on_fork, start_thread
 from agentguard._telemetry.events import Event, subscribe
 from agentguard._telemetry.spans import continue_trace
 
+_PLAIN = frozenset((type(None), bool, int, float, str, bytes))
 _TEMPORARY = ("TMP", "TEMP", "TMPDIR") if sys.platform == "win32" else ("TMPDIR",)
 
 
@@ -42,7 +43,7 @@ class _Parent:
         self._moved = (0, 0.0)
         self._root: Scope | None = None
         self.number = 0
-        threading.Thread(target=self._listen, args=(notices,), name="agentguard-parent", daemon=True).start()
+        start_thread("parent", self._listen, notices)
 
     def send(self, *message: object) -> None:
         data = memoryview(pack(*message))
@@ -112,7 +113,7 @@ def _import_from(name: str, file: str | None, folders: list[str]) -> None:
         raise
 
 
-class _RemoteFrame(CallContext):
+class _RemoteCall(CallContext):
     """Stands for the step's call, which lives in the parent."""
 
     def __init__(self, parent: _Parent, number: int, beats: Beats) -> None:
@@ -124,7 +125,7 @@ class _RemoteFrame(CallContext):
 
     @provisional.setter
     def provisional(self, value: bool) -> None:
-        # Set by degrade(), here or on the frame of a step inside.
+        # Set by degrade(), here or on the call of a step inside.
         self._parent.send("degrade", self._number)
 
     @property
@@ -162,19 +163,21 @@ class _Server:
             return
         # A failure recurs in the call itself, which reports it.
         with suppress(Exception):
-            self._settle_in(surroundings.home)  # What a module makes as it is imported must last.
+            self._settle_in(lasting_folder())  # What a module makes as it is imported must last.
             self._load(pickled)
         self._parent.send("ready", 0)
 
     def _settle_in(self, temporary: str) -> None:
         """Take on the parent's surroundings, and undo what the last call did to them."""
         cwd, variables, sys.path[:], sys.argv[:] = self._surroundings
+        os.chdir(cwd)
         if environment() != self._variables:
             wanted = {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}
             for name in os.environ.keys() - wanted.keys():
                 del os.environ[name]
             os.environ.update(wanted)
-        os.chdir(cwd)
+        elif tempfile.tempdir == temporary:
+            return
         tempfile.tempdir = temporary
         for name in _TEMPORARY:
             os.environ[name] = temporary
@@ -198,11 +201,11 @@ class _Server:
         on_trio: bool,
     ) -> Message:
         # Entered outside any loop, so it only informs: it is the parent that ends the call.
-        root = Scope(name=path or None)
-        root.internal, root.reschedulable = True, reschedulable
-        beats = Beats(root, surroundings.home, lambda: self._parent.send("beat", number))
+        root = internal_scope(path or None, reschedulable=reschedulable)
+        beats = Beats(root, lasting_folder(), lambda: self._parent.send("beat", number))
         root.on_beat = beats.beat
-        root.call = _RemoteFrame(self._parent, number, beats)
+        root.call = _RemoteCall(self._parent, number, beats)
+        answer = b""
         try:
             self._settle_in(self._scratch.open())
             function, args, kwargs = self._load(pickled)
@@ -210,16 +213,17 @@ class _Server:
             with continue_trace(trace), root:
                 self._parent.follow(number, root)
                 result = function(*args, **kwargs)
-                if inspect.isawaitable(result):
+                if type(result) not in _PLAIN and inspect.isawaitable(result):
                     result = self._await(result, on_trio)
-            return "result", number, pickling.dumps(result, f"the result of step {path!r}", Homebound), "", root.tally
+            answer = _pickle_result(result, path)
+            return "result", number, answer, "", root.tally
         except BaseException as error:
             if all(isinstance(leaf, BudgetExceeded) and leaf.token is root.identity for leaf in leaves(error)):
                 return "expired", number
             return "error", number, _pickle_error(error, path), _format(error), root.tally
         finally:
             beats.close()
-            self._scratch.close()
+            self._scratch.close(answer)
 
     def _await(self, awaitable: Awaitable[Any], on_trio: bool) -> Any:
         async def wait() -> Any:
@@ -243,6 +247,12 @@ def _format(error: BaseException) -> str:
     return "\n" + "".join(traceback.format_exception(type(error), error, ours and ours.tb_next)).rstrip()
 
 
+def _pickle_result(result: object, path: str) -> bytes:
+    if type(result) in _PLAIN:
+        return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
+    return pickling.dumps(result, f"the result of step {path!r}", Homebound)
+
+
 def _pickle_error(error: BaseException, path: str) -> bytes:
     if not isinstance(error, Exception):
         # In the parent it would end the program, or pass for a cancellation.
@@ -263,7 +273,7 @@ def main() -> None:
         import msvcrt
 
         notices, replies = (msvcrt.open_osfhandle(handle, 0) for handle in (notices, replies))
-    surroundings.home = sys.argv[3]
+    make_home(sys.argv[3])
     calls = os.dup(0)
     nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)
@@ -273,15 +283,14 @@ def main() -> None:
         for fd in (calls, notices, replies):
             os.dup2(nothing, fd, inheritable=False)
 
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=let_go)
+    on_fork(in_child=let_go)
     os.set_inheritable(notices, False)
     os.set_inheritable(replies, False)
 
     parent = _Parent(notices, replies)
     subscribe(parent.forward)
     # The parent logs the events that it is forwarded.
-    logging.getLogger("agentguard").addFilter(lambda record: not any(isinstance(a, Event) for a in record.args or ()))
+    log.addFilter(lambda record: not any(isinstance(a, Event) for a in record.args or ()))
     server = _Server(parent)
     with suppress(BrokenPipeError), open(calls, "rb") as pipe:
         for message in read_messages(pipe):

@@ -17,6 +17,7 @@ from agentguard._budgets.scope import Scope
 from agentguard._isolation.worker import pickling
 from agentguard._isolation.worker.channel import BEAT_SECONDS, MAILBOXES, Mailbox
 from agentguard._isolation.worker.definitions import Homebound
+from agentguard._runtime.process import start_thread
 
 LARGE = 1 << 15
 """Bytes from which a partial result may have to wait its turn."""
@@ -42,7 +43,7 @@ class Beats:
         self._waiting: dict[str, Any] = {}
         self._pickled: tuple[Any, bytes] = (NOTHING, b"")
         self._paid_until = 0.0
-        self._timer: threading.Timer | None = None
+        self._catches_up = False
 
     def beat(self, done: float | None, total: float | None, partial: object) -> None:
         with self._lock:
@@ -76,10 +77,9 @@ class Beats:
         debt = self._paid_until - time.monotonic() - COPYING_BURST / COPYING_SHARE
         if debt <= 0 or self._pickled[0] is value or len(self._pickled[1]) < LARGE:
             self._copy()
-        elif self._timer is None:
-            self._timer = threading.Timer(debt, self._catch_up)
-            self._timer.daemon = True
-            self._timer.start()
+        elif not self._catches_up:
+            self._catches_up = True
+            start_thread("partial", self._catch_up, debt)
 
     def _copy(self) -> None:
         started = time.monotonic()
@@ -91,10 +91,11 @@ class Beats:
         if len(self._pickled[1]) >= LARGE:
             self._paid_until = max(self._paid_until, started) + (time.monotonic() - started) / COPYING_SHARE
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, delay: float) -> None:
+        time.sleep(delay)
         with self._lock:
-            self._timer = None
-            if self._waiting:
+            self._catches_up = False
+            if self._waiting and not self._closed:
                 # If the work has changed it meanwhile, or it cannot be pickled, the one before stands.
                 with suppress(TypeError):
                     self._copy()
@@ -102,7 +103,6 @@ class Beats:
 
     def close(self) -> None:
         with self._lock:
-            if self._timer is not None:
-                self._timer.cancel()
-                self._catch_up()
+            if self._catches_up:
+                self._catch_up(0)
             self._closed = True

@@ -1,4 +1,4 @@
-"""Runs one attempt of a step in a process that can really be killed. The worker's side is serving.py."""
+"""Runs one attempt of a step in a process that can really be killed. The worker's side is child.py."""
 
 import asyncio
 import os
@@ -10,14 +10,14 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
 
-import anyio
 import anyio.lowlevel
 
 from agentguard._base.errors import AgentGuardError, WorkerDied
 from agentguard._budgets import timings
 from agentguard._budgets.api import beat
 from agentguard._budgets.context import NOTHING, CallContext, Cleanup
-from agentguard._budgets.scope import Scope, current_scope
+from agentguard._budgets.scope import Scope, current_scope, internal_scope
+from agentguard._isolation.process import priority
 from agentguard._isolation.process.child import see_through
 from agentguard._isolation.process.environment import environment, without_deadline
 from agentguard._isolation.process.pipes import Reader, Writer
@@ -30,20 +30,12 @@ from agentguard._runtime.loop import Loop, Timer, running_loop
 from agentguard._telemetry.events import emit
 from agentguard._telemetry.spans import trace_headers
 
+QUICK_CALL = 0.00015
+"""For this many seconds, a call to a worker whose last one was quick looks for its reply at each turn of the loop."""
+
 
 class RemoteTraceback(Exception):
     """The cause of an error from a worker: its traceback there."""
-
-
-class _Follower(Scope):
-    """Holds a call to its deadline in any task, and notices when that deadline moves."""
-
-    on_move: Callable[[], object] | None = None
-
-    def _move(self) -> None:
-        super()._move()
-        if self.on_move is not None and self.loop is not None:
-            self.loop.call_soon(self.on_move)
 
 
 async def run_in_process(
@@ -56,17 +48,12 @@ async def run_in_process(
             'put the call under `if __name__ == "__main__":`'
         )
     loop = running_loop()
-    await anyio.lowlevel.checkpoint_if_cancelled()
     attempt = current_scope()
-    scope = _Follower()
-    scope.reschedulable = stall is not None
-    with scope:
-        call = _Call(loop, attempt or scope, scope, function, args, kwargs)
-        with loop.real_work():
-            await call.run(stall)
-        if call.reply[0] == "expired":
-            await call.expire()
-        return call.result()
+    if attempt is not None and attempt.loop is loop and attempt.on_move is None:
+        return await _Call(loop, attempt, attempt, function, args, kwargs).run(stall)
+    # A scope of its own holds the call to a deadline that was set on no loop, or on another.
+    with internal_scope(reschedulable=stall is not None) as scope:
+        return await _Call(loop, attempt or scope, scope, function, args, kwargs).run(stall)
 
 
 class _Call:
@@ -76,13 +63,13 @@ class _Call:
         self,
         loop: Loop,
         attempt: Scope,
-        scope: _Follower,
+        scope: Scope,
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
     ) -> None:
         self._loop, self._attempt, self._scope, self._function = loop, attempt, scope, function
-        self._frame = scope.call or CallContext()
+        self._call = scope.call or CallContext()
         self._key = getattr(function, "__code__", None) or type(function)
         self._note_performed(False)
         self._pickler = Outbound()
@@ -94,24 +81,32 @@ class _Call:
         self._number = 0
         self._changed = loop.flag()
         self._notices: Writer | None = None
-        self._has_beaten = False
+        self._is_running = self._has_beaten = False
         self._beat_timer: Timer | None = None
-        self.reply: tuple[Any, ...] = ()
+        self._reply: tuple[Any, ...] = ()
 
     def _note_performed(self, performed: bool) -> None:
         """Until a worker has the call, a step that is not idempotent has certainly done nothing."""
-        if hasattr(self._frame, "performed"):
-            self._frame.performed = performed
+        if hasattr(self._call, "performed"):
+            self._call.performed = performed
 
     def _title(self) -> str:
         return f"step {self._attempt.path or getattr(self._function, '__name__', '')!r}"
 
-    async def run(self, stall: float | None) -> None:
+    async def run(self, stall: float | None) -> Any:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        with self._loop.real_work():
+            await self._exchange(stall)
+        if self._reply[0] == "expired":
+            await self._expire()
+        return self._result()
+
+    async def _exchange(self, stall: float | None) -> None:
         loop = self._loop
         if self._attempt.idle is not None:
             self._attempt.last_beat = loop.now() + LOADING_SECONDS  # Waiting for a worker is not the step's silence.
-        worker = self._worker = await pool.acquire(loop, self._key)
-        reader = Reader(loop, worker.replies, self._receive)
+        worker = self._worker = await pool.acquire(loop, self._key, niced=priority.is_low(self._scope))
+        reader = Reader(loop, worker.replies, self._receive, later=True)
         writer = Writer(loop, worker.calls)
         stalling = None
         can_wait = True
@@ -120,23 +115,24 @@ class _Call:
                 stalled = self._attempt if self._attempt.reschedulable else self._scope
                 stalling = watch_for_stall(worker.child.tree, stalled, stall)
             if worker.loading or self._key not in worker.loaded:
+                reader.watch()
                 await self._load(writer)
             # Starting is charged to the budget, and no body starts once time is up.
             if self._scope.remaining == 0:
-                self.reply = ("expired",)
-            if not self.reply:
+                self._reply = ("expired",)
+            if not self._reply:
                 self._start(writer)
-                await self._changed.wait()
+                await self._await_reply(reader)
         except GeneratorExit:
             can_wait = False
             raise
         finally:
-            self._scope.on_move = None
+            self._scope.on_move, self._is_running = None, False
             if stalling is not None:
                 stalling.set()
             writer.stop()
             # A worker that has not begun the call is kept: otherwise a short timeout would never find a warm one.
-            answered = self.reply[0] not in ("died", "failed") if self.reply else not self._number
+            answered = self._reply[0] not in ("died", "failed") if self._reply else not self._number
             reusable = answered and not writer.unsent and not (self._notices and self._notices.unsent)
             try:
                 if not reusable and can_wait:
@@ -145,6 +141,17 @@ class _Call:
                     worker.child.close()
             finally:
                 self._hang_up(reader, reusable)
+
+    async def _await_reply(self, reader: Reader) -> None:
+        worker = self._worker
+        # Watching a pipe and being woken by it takes longer than a quick call does.
+        while worker.was_quick and not self._reply and time.monotonic() - worker.since < QUICK_CALL:
+            await self._loop.checkpoint()
+            reader.read()
+        if not self._reply:
+            reader.watch()
+            await self._changed.wait()
+        worker.was_quick = time.monotonic() - worker.since < 2 * QUICK_CALL
 
     def _end_worker(self) -> None:
         self._worker.child.end()
@@ -178,7 +185,7 @@ class _Call:
             worker.loaded.add(self._key)
             worker.loading.append(self._key)
         self._handle_messages()
-        if worker.loading and not self.reply:
+        if worker.loading and not self._reply:
             await self._changed.wait()
         self._changed = self._loop.flag()
 
@@ -193,28 +200,31 @@ class _Call:
         if self._attempt.idle is not None:
             self._attempt.last_beat = self._loop.now()
         writer.send(pack(*news, self._pickled, terms))
-        scope.on_move = self._tell_deadline
+        self._is_running = True
+        if scope.reschedulable:
+            scope.on_move = lambda: self._loop.call_soon(self._tell_deadline)
 
     def _news(self, needs: list[Definition]) -> tuple[Any, ...]:
         """What the worker does not know yet."""
         worker = self._worker
-        variables = without_deadline(environment())
-        variables.update(worker.child.marks)
-        surroundings = Surroundings(os.getcwd(), variables, sys.path.copy(), sys.argv.copy())
-        changed = surroundings != worker.surroundings
-        worker.surroundings = surroundings
+        cwd, variables, changed = os.getcwd(), environment(), None
+        if (cwd, variables, sys.path, sys.argv) != worker.surroundings:
+            worker.surroundings = Surroundings(cwd, variables, sys.path.copy(), sys.argv.copy())
+            changed = worker.surroundings._replace(variables=without_deadline(variables | worker.child.marks))
+        if not needs:
+            return changed, (), False
         if forget := len(worker.versions) >= definitions.MAX_KEPT:
             worker.versions.clear()
         new = [each for each in needs if worker.versions.get(each.token) != each.version]
         worker.versions.update((each.token, each.version) for each in new)
-        return surroundings if changed else None, [(each.token, each.pickled) for each in new], forget
+        return changed, [(each.token, each.pickled) for each in new], forget
 
     def _deadline(self) -> float:
         """On the monotonic clock, which all processes share."""
         return self._scope.remaining + time.monotonic()
 
     def _tell_deadline(self) -> None:
-        if self._scope.on_move is not None:
+        if self._is_running:
             self._notify("deadline", self._number, self._deadline())
 
     def _notify(self, *message: object) -> None:
@@ -251,16 +261,16 @@ class _Call:
             # Beats that follow closely are not announced.
             self._beat_timer = self._loop.call_at(self._loop.now() + BEAT_SECONDS + 0.002, self._take_beat)
         elif kind == "cleanup":
-            self._frame.add_cleanup(Cleanup(*pickle.loads(content[0])))
+            self._call.add_cleanup(Cleanup(*pickle.loads(content[0])))
         elif kind == "degrade":
-            self._frame.degrade()
+            self._call.degrade()
         elif kind == "event":
             emit(pickle.loads(content[0]))
         else:
             self._end_with(kind, *content)
 
     def _end_with(self, *reply: object) -> None:
-        self.reply = self.reply or reply
+        self._reply = self._reply or reply
         self._changed.set()
 
     def _answer(self, number: int, question: str, *args: Any) -> None:
@@ -273,9 +283,9 @@ class _Call:
             elif number != self._number or self._scope.expired:
                 raise RuntimeError("the isolated call has ended")
             elif question == "last_partial":
-                answer = self._frame.last_partial
+                answer = self._call.last_partial
             else:
-                answer = getattr(self._frame, question)(*args)
+                answer = getattr(self._call, question)(*args)
             pickler = Outbound()
             pickled = pickler.dumps((answer, None))
         except Exception as error:
@@ -297,7 +307,7 @@ class _Call:
             if announced or progress or partial:
                 beat(self._attempt, done, total, value)
             if offered is not None:
-                self._frame.offer(value if offered == partial else pickle.loads(offered))
+                self._call.offer(value if offered == partial else pickle.loads(offered))
         except Exception as error:
             self._end_with("failed", self._blame("a partial result", error))
 
@@ -307,16 +317,16 @@ class _Call:
 
     # The outcome
 
-    async def expire(self) -> NoReturn:
+    async def _expire(self) -> NoReturn:
         """The worker's copy of the deadline has passed, so the real one ends the call."""
         scope = self._scope
         if scope.reschedulable and scope.remaining > 0.05 and not self._loop.virtual:
             self._attempt.expire()  # It was extended too late for the worker.
-        await anyio.sleep(scope.remaining)
+        await self._loop.sleep(scope.remaining)
         raise (scope.expired_scope() or scope.limiting_scope()).error()
 
-    def result(self) -> Any:
-        kind, *content = self.reply
+    def _result(self) -> Any:
+        kind, *content = self._reply
         if kind == "failed":
             raise content[0]
         if kind == "died":

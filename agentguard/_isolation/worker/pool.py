@@ -9,6 +9,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
+from agentguard._isolation.process import priority
 from agentguard._isolation.process.child import Child
 from agentguard._isolation.process.environment import environment, lasting_folder, without_deadline
 from agentguard._isolation.process.pipes import Ends
@@ -33,7 +34,9 @@ _BOOT = "import sys; sys.path[:] = sys.argv[4:]; from agentguard._isolation.work
 class Worker:
     """One process, and what it has been told so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, niced: bool) -> None:
+        self.niced = niced
+        """A process cannot take its priority back, so such a worker serves only steps of low priority."""
         self.folder = os.path.join(lasting_folder(), f"agentguard-{os.urandom(8).hex()}")
         self.mailboxes = [Mailbox(self.folder, name) for name in MAILBOXES]
         self.unread = bytearray()
@@ -43,6 +46,7 @@ class Worker:
         self.loading: deque[object] = deque()
         """The functions for which it has yet to say that it is ready."""
         self.calls_made = 0
+        self.was_quick = False
         self.since = time.monotonic()
         """When it was last taken or given back."""
         self._prints_to = _outputs()
@@ -53,11 +57,14 @@ class Worker:
             self.replies, replies = self.ends.open(we_write=False)
             handles, options = _hand_over([notices, replies])
             command = [sys.executable, "-u", "-c", _BOOT, *map(str, handles), self.folder, *map(str, sys.path)]
+            command = priority.niced(command) if niced else command
             self.child = Child(command, without_deadline(environment()), folder=self.folder, stdin=stdin, **options)
         except BaseException:
             self.ends.close()
             raise
         self.ends.close_theirs()
+        if niced:
+            priority.lower_session(self.child.process.pid)
 
     def is_stuck_loading(self) -> bool:
         if self.loading and not self.unread:
@@ -66,7 +73,7 @@ class Worker:
         return bool(self.loading and not self.unread)
 
     def is_intact(self) -> bool:
-        return self.child.process.poll() is None and os.path.isdir(self.folder) and self._prints_to == _outputs()
+        return self.child.process.poll() is None and os.access(self.folder, os.F_OK) and self._prints_to == _outputs()
 
     def is_due_to_retire(self, now: float) -> bool:
         return now - self.since > (LOADING_SECONDS if self.is_stuck_loading() else IDLE_SECONDS) or not self.is_intact()
@@ -109,8 +116,8 @@ class WorkerPool:
         self._queues: dict[Loop, deque[_Waiter]] = {}
         self._tended = False
 
-    async def acquire(self, loop: Loop, key: object) -> Worker:
-        if loop not in self._queues and (worker := self._take(key)):
+    async def acquire(self, loop: Loop, key: object, *, niced: bool) -> Worker:
+        if loop not in self._queues and (worker := self._take(key, niced)):
             return worker
         waiter = _Waiter()
         queue = self._queues.setdefault(loop, deque())
@@ -120,7 +127,7 @@ class WorkerPool:
                 waiter.flag = loop.flag()
                 if queue[0] is not waiter:
                     await waiter.flag.wait()
-                elif worker := self._take(key):
+                elif worker := self._take(key, niced):
                     return worker
                 else:
                     await loop.wait(waiter.flag, SHORT_CALL / 2)
@@ -131,22 +138,24 @@ class WorkerPool:
             else:
                 del self._queues[loop]
 
-    def _take(self, key: object) -> Worker | None:
+    def _take(self, key: object, niced: bool) -> Worker | None:
         with self._lock:
             now = time.monotonic()
             # The newest first, so that the surplus of a burst goes unused and retires.
             for worker in reversed(self._idle):
-                usable = key in worker.loading or not worker.is_stuck_loading()
+                usable = worker.niced == niced and (key in worker.loading or not worker.is_stuck_loading())
                 if usable and worker.is_intact():
                     self._idle.remove(worker)
                     break
             else:
                 soon_free = sum(
-                    now - each.since < (SHORT_CALL if each.calls_made else SHORT_START) for each in self._busy
+                    now - each.since < (SHORT_CALL if each.calls_made else SHORT_START)
+                    for each in self._busy
+                    if each.niced == niced
                 )
                 if soon_free >= CORES or len(self._busy) + len(self._idle) >= MAX_WORKERS:
                     return None
-                worker = Worker()
+                worker = Worker(niced=niced)
                 self._start_tending()
             worker.since = now
             self._busy.add(worker)
