@@ -20,6 +20,7 @@ import psutil
 import pytest
 
 import agentguard as ag
+from agentguard._budgets.handle import scope_of
 from agentguard._isolation.worker import pool
 from tests.isolation import tools
 from tests.isolation.processes import budget_until, is_running, run_script, started_script
@@ -404,7 +405,7 @@ async def test_an_extension_is_followed():
             time.sleep(0.01)
         return ag.remaining()
 
-    with ag.budget(60, idle=60) as scope:
+    with scope_of(ag.budget(60, idle=60)) as scope:
         scope.on_beat = lambda *_: scope.reschedule(5000)
         assert await call(work) > 4900
 
@@ -475,7 +476,7 @@ async def test_the_last_partial_survives_a_crash():
             ag.heartbeat(partial=done)
         os._exit(1)
 
-    with pytest.raises(ag.WorkerDied), ag.budget() as scope:
+    with pytest.raises(ag.WorkerDied), scope_of(ag.budget()) as scope:
         await call(work)
     assert scope.partial == 99
 
