@@ -2,17 +2,54 @@
 
 import argparse
 import time
+from bisect import insort
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
+import lightgbm
+import numpy as np
+
 from agentguard import Predictor, learned
+from agentguard._predictor.backtest import LEAST_RUNS, Backtest, Report, Rule
 from agentguard.prediction.history.files import read_rows
 from agentguard.prediction.history.rows import HistoryRow
-from agentguard.prediction.replay import Report, replay
 
 SLICE_ROWS, SLICES = 2000, 4
 TIMED_ROWS = 4000
+
+
+class BoostedMean(Rule):
+    """A squared-error tree model on task, size, and the task's mean and p95."""
+
+    name, multiplier, extra = "1.5 x boosted mean + 10 s", 1.5, 10.0
+
+    def __init__(self):
+        self._ordered, self._totals, self._numbers = defaultdict(list), Counter(), {}
+        self._inputs, self._durations, self._booster = [], [], None
+
+    def _describe(self, row):
+        runs, number = self._ordered[row.task], self._numbers.setdefault(row.task, len(self._numbers))
+        size = np.nan if row.size is None else row.size
+        return [number, size, self._totals[row.task] / len(runs), runs[int(0.95 * len(runs))]]
+
+    def statistic(self, row):
+        if self._booster is None or len(self._ordered[row.task]) < LEAST_RUNS:
+            return None
+        return max(0.0, float(self._booster.predict(np.array([self._describe(row)]), num_threads=1)[0]))
+
+    def add(self, row):
+        if self._ordered[row.task]:
+            self._inputs.append(self._describe(row))
+            self._durations.append(row.duration)
+        insort(self._ordered[row.task], row.duration)
+        self._totals[row.task] += row.duration
+
+    def fit(self):
+        if len(self._durations) >= LEAST_RUNS:
+            data = lightgbm.Dataset(np.array(self._inputs), self._durations)
+            self._booster = lightgbm.train({"objective": "l2", "num_threads": 1, "verbose": -1}, data, 100)
 
 
 def compare(reports: dict[str, Report], *, details: bool) -> None:
@@ -49,7 +86,6 @@ def slices(sets: dict[str, list[HistoryRow]]) -> dict[str, list[HistoryRow]]:
 
 def speed(rows: Sequence[HistoryRow]) -> None:
     """Time each call in short turns, side by side, and keep each one's best turn."""
-    import numpy as np
     import xgboost
 
     limit, plain, trained = learned(60), Predictor(), Predictor()
@@ -103,10 +139,11 @@ def main() -> None:
     name, rows = next(iter(sets.items()))
     print(f"One call, on {name}")
     speed(rows)
+    train = not options.profiles
     for rate in options.rates:
         print(f"\nTarget {rate:.2%}")
         reports = {
-            name: replay(rows, false_kill_rate=rate, train=not options.profiles, hangs_last=options.hangs_last)
+            name: Backtest(rows, None, rate, options.hangs_last).report(train, [BoostedMean()] if train else [])
             for name, rows in (slices(sets) if options.slices else sets).items()
         }
         compare(reports, details=options.details)

@@ -1,44 +1,64 @@
-"""The learned limit of one attempt, from its start to its row in history."""
+"""The learned limit of one attempt: the one place where a prediction is widened or shortened before it is enforced."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from agentguard._base.settings import settings
 from agentguard._budgets.protocols import Ending, Eta, Work
 from agentguard._history.rows import FINISHED
-from agentguard._learning.load import margin
-from agentguard._learning.progress import Reported, Substeps, blend, eta_from_history
-from agentguard._learning.service import Ledger
-from agentguard._learning.shared import Prediction
-from agentguard._predictor.limits import Learned
+from agentguard._learning.progress import Heartbeats, Substeps, blend, eta_from_history
+from agentguard._learning.service import LearningService
+from agentguard._predictor.limits import LimitOptions
 from agentguard._telemetry import metrics
+
+if TYPE_CHECKING:
+    from agentguard._predictor.estimate import Estimate
 
 SLOW_FACTOR = 2.0
 NEAR_LIMIT = 0.8
+CALM_LOAD, FULL_LOAD = 0.5, 0.95
+MOST_FOR_LOAD = MOST_FOR_PRIORITY = 0.5
+RACED_FACTOR = 4.0
+"""A raced attempt gets the limit that two retries would have reached by doubling."""
+SHARE_OF_TIME_LEFT = 1 / 3
+"""A hang may take this much, which leaves as much for the retry and as much for the work after it."""
 _SIZE_TOLERANCE = 1.1
 _LARGEST_SIZE = 1e20
 
 
 class LearnedAttemptLimit:
     # Class-level defaults, so that an attempt pays only for what it uses.
-    _reported: Reported | None = None
+    source = "default"
+    _heartbeats: Heartbeats | None = None
     _substeps: Substeps | None = None
     _total: float | None = None
     """The size, if only a heartbeat has told it."""
     _predicted_size: float | None = None
 
-    def __init__(self, ledger: Ledger, work: Work, limit: Learned, started_at: float, load: float | None) -> None:
-        self._ledger, self._work, self._limit, self._started_at, self._load = ledger, work, limit, started_at, load
-        self._learner = ledger.serving()
+    def __init__(
+        self, service: LearningService, work: Work, options: LimitOptions, started_at: float, load: float | None
+    ) -> None:
+        self._service, self._work, self._options = service, work, options
+        self._started_at, self._load = started_at, load
+        self._shared = service.serving()
         self._shadow = settings.shadow
-        self._base = self._granted = self._predict(work)
-        self.seconds = limit.max if self._shadow else self._granted
+        self._base = self._granted = self._decide(work)
+        self.seconds = options.max if self._shadow else self._granted
 
-    def _predict(self, work: Work) -> float:
-        prediction = self._prediction = self._learner.predict(work, self._limit, self._started_at, self._load)
-        self.p50, self.p95, self.source = prediction.p50, prediction.p95, prediction.source
-        if prediction.source == "default":
-            return prediction.timeout
-        return min(prediction.timeout * margin(self._load, work.priority), self._limit.max)
+    def _decide(self, work: Work) -> float:
+        options, load = self._options, self._load
+        estimate = self._estimate = self._shared.predict(work, options, self._started_at, load)
+        if estimate is None:
+            self.p50, self.p95 = options.default / 4, options.default
+            return min(options.max, max(options.default, options.after_cut(work.cut_at or 0)))
+        seconds, self.p50, self.p95, self.source = estimate.timeout, estimate.p50, estimate.p95, estimate.source
+        if (work.priority or (load is not None and load > CALM_LOAD)) and self.source != "default":
+            seconds *= _margin(load or 0.0, work.priority)
+        if work.raced:
+            seconds *= RACED_FACTOR
+        elif seconds > SHARE_OF_TIME_LEFT * work.time_to_retry and estimate.count:
+            seconds = _within(work.time_to_retry, seconds, estimate, max(options.min, 2 * (work.cut_at or 0)))
+        return seconds if seconds < options.max else options.max
 
     @property
     def slow_at(self) -> float:
@@ -50,60 +70,72 @@ class LearnedAttemptLimit:
             near = max(near, (self.p95 + self._granted) / 2)
         return min(SLOW_FACTOR * self.p95, near)
 
-    def chance(self, seconds: float) -> float:
-        estimate = self._prediction.estimate
-        return 1.0 if estimate is None or self.source == "default" else estimate.cdf(seconds)
-
     def revise(self, elapsed: float, done: float | None, total: float | None) -> float:
-        with self._learner.lock:
+        with self._shared.lock:
             if total is not None and self._work.size is None and 0 < total < _LARGEST_SIZE:
                 self._correct_size(elapsed, total)
-            if self._reported is None:
-                self._reported = Reported()
-            return self._grant(elapsed, self._reported.needs(elapsed, done, total, self._base))
+            if self._heartbeats is None:
+                self._heartbeats = Heartbeats()
+            return self._grant(elapsed, self._heartbeats.needs(elapsed, done, total, self._base))
 
     def _correct_size(self, elapsed: float, size: float) -> None:
         self._total, before = size, self._predicted_size
-        if self._learner.ready and (before is None or not 1 / _SIZE_TOLERANCE < size / before < _SIZE_TOLERANCE):
+        if self._shared.ready and (before is None or not 1 / _SIZE_TOLERANCE < size / before < _SIZE_TOLERANCE):
             self._predicted_size = size
-            self._base = self._predict(replace(self._work, size=size))
+            self._base = self._decide(replace(self._work, size=size))
             self._grant(elapsed, self._base)
 
     def pace(self, elapsed: float, took: float, expected: float | None) -> float:
-        with self._learner.lock:
+        with self._shared.lock:
             if self._substeps is None:
-                self._substeps = Substeps(self._learner.usual_substeps.get(self._work.task, []))
+                self._substeps = Substeps(self._shared.served(self._work).usual_substeps)
             self._substeps.add(took, expected)
             return self._grant(elapsed, self._substeps.needs(self.p50, self._base))
 
     def _grant(self, elapsed: float, seconds: float) -> float:
         # In shadow mode the work outlives its limit, and what it reports after that would have come too late.
         if seconds > self._granted > elapsed:
-            self._granted = min(seconds, self._limit.max)
-        return self._limit.max if self._shadow else self._granted
+            self._granted = min(seconds, self._options.max)
+        return self._options.max if self._shadow else self._granted
 
     def eta(self, elapsed: float) -> Eta | None:
-        estimate, usual = self._prediction.estimate, None
-        if estimate is not None and self.source != "default":
+        usual = None
+        if self._estimate is not None and self.source != "default":
             slowness = 1.0 if self._substeps is None else self._substeps.slowness(self.p50)
-            usual = eta_from_history(estimate, elapsed, slowness)
-        return usual if self._reported is None else blend(usual, self._reported, elapsed)
+            usual = eta_from_history(self._estimate, elapsed, slowness)
+        return usual if self._heartbeats is None else blend(usual, self._heartbeats, elapsed)
 
     def close(self, ending: Ending) -> None:
-        work, prediction = self._work, self._prediction
+        work, estimate = self._work, self._estimate
         if self._total is not None:
             work = replace(work, size=self._total)
             if self._total != self._predicted_size:
-                prediction = Prediction(prediction.timeout, self.p50, self.p95, self.source)
-        if prediction.estimate is not None and ending.seconds > prediction.timeout:
-            # A run that load or progress saved was not killed, and must not count as a false kill.
-            prediction.estimate = replace(prediction.estimate, timeout=self._granted)
+                estimate = None
+        if estimate is not None and ending.seconds > estimate.timeout:
+            # A run that was given more time was not killed, and must not count as a false kill.
+            estimate = replace(estimate, timeout=self._granted)
         if self._shadow:
             cause = "shadow" if ending.outcome in FINISHED and ending.seconds > self._granted else ending.cause
             ending = replace(ending, limit=self._granted, cause=cause)
+        p50, p95 = (None, None) if self.source == "default" else (self.p50, self.p95)
         if ending.outcome == "ok":
-            if self._substeps is not None and work.task in self._learner.limits:
-                self._learner.usual_substeps[work.task] = self._substeps.new_usual()
-            if self.source != "default" and self.p50 > 0:
-                metrics.prediction_was_off(work.task, ending.seconds / self.p50)
-        self._ledger.add(work, ending, self._started_at, self._load, prediction)
+            if self._substeps is not None:
+                self._substeps.remember()
+            if p50:
+                metrics.prediction_was_off(work.task, ending.seconds / p50)
+        self._service.record(work, ending, self._started_at, self._load, self.source, p50, p95, estimate)
+
+
+def _margin(load: float, priority: int) -> float:
+    """What load and priority multiply a limit by."""
+    widening = MOST_FOR_LOAD * min(max((load - CALM_LOAD) / (FULL_LOAD - CALM_LOAD), 0.0), 1.0)
+    if priority < 0:
+        # It is the first to be starved, so its slowness says least about its health. Up to twice the widening.
+        return 1 + widening * (1 + priority / (priority - 1))
+    return (1 + widening) * (1 + MOST_FOR_PRIORITY * priority / (priority + 2))
+
+
+def _within(left: float, seconds: float, estimate: "Estimate", least: float) -> float:
+    """Fit a limit to a near deadline. A cut helps only if it leaves time for the retry."""
+    cut = min(seconds, max(SHARE_OF_TIME_LEFT * left, estimate.p99, least))
+    return cut if cut + estimate.p50 < left else max(seconds, left)

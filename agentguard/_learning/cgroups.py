@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 from statistics import fmean
 
@@ -49,19 +50,28 @@ class ControlGroups:
         if (path := self._paths.get(controller)) is not None:
             yield from (group for group in (path, *path.parents) if (self._root / controller / group).is_dir())
 
-    def cpu(self) -> float:
-        shares = [0.0]
+    def _quotas(self) -> Iterator[tuple[float, Path, Callable[[], float]]]:
+        """For each group with a quota: its cores, its folder, and how to read the CPU seconds that it has used."""
         for group in self._lineage(""):
             folder = self._root / group
             with suppress(*_UNREADABLE):
                 quota, period = map(float, (folder / "cpu.max").read_text().split())
-                shares.append(self._cores(folder, _stat(folder / "cpu.stat", "usage_usec") / 1e6) * period / quota)
+                yield quota / period, folder, lambda: _stat(folder / "cpu.stat", "usage_usec") / 1e6  # noqa: B023
         for group in self._lineage("cpu"):
-            folder = self._root / "cpu" / group
+            folder, usage = self._root / "cpu" / group, self._root / "cpuacct" / group / "cpuacct.usage"
             with suppress(*_UNREADABLE):
                 if (quota := _number(folder / "cpu.cfs_quota_us")) > 0:
-                    used = _number(self._root / "cpuacct" / group / "cpuacct.usage") / 1e9
-                    shares.append(self._cores(folder, used) * _number(folder / "cpu.cfs_period_us") / quota)
+                    yield quota / _number(folder / "cpu.cfs_period_us"), folder, lambda: _number(usage) / 1e9  # noqa: B023
+
+    def cpu_quota(self) -> float:
+        """The cores that this process may keep busy. Infinite with no quota."""
+        return min((cores for cores, _, _ in self._quotas()), default=inf)
+
+    def cpu(self) -> float:
+        shares = [0.0]
+        for cores, folder, used in self._quotas():
+            with suppress(*_UNREADABLE):
+                shares.append(self._cores(folder, used()) / cores)
         return max(shares)
 
     def _cores(self, folder: Path, used: float) -> float:

@@ -37,7 +37,7 @@ def publish(store: Store, model: bytes) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class TrainingTurn:
     number: int = 0
     began: float = 0.0
     ended: float | None = 0.0
@@ -52,21 +52,21 @@ class Turn:
         return seal(msgpack.packb(astuple(self)))
 
 
-def last_turn(store: Store) -> Turn:
-    turn = Turn(_last_number(_numbered(store, _TURNS)))
+def last_turn(store: Store) -> TrainingTurn:
+    turn = TrainingTurn(_last_number(_numbered(store, _TURNS)))
     blob = store.get_blob(turn.key) if turn.number else None
     try:
-        return turn if blob is None else Turn(*msgpack.unpackb(unseal(blob)))
+        return turn if blob is None else TrainingTurn(*msgpack.unpackb(unseal(blob)))
     except CorruptData:
         return turn
 
 
-def take_turn(store: Store, after: Turn, rows: int) -> Turn | None:
+def take_turn(store: Store, after: TrainingTurn, rows: int, longest: float = TURN_SECONDS) -> TrainingTurn | None:
     """Of all the processes that ask for the turn ``after`` one, a single one gets it."""
     now = time.time()
-    if after.ended is None and abs(now - after.began) < TURN_SECONDS:
+    if after.ended is None and abs(now - after.began) < longest:
         return None
-    turn = Turn(after.number + 1, now, None, rows)
+    turn = TrainingTurn(after.number + 1, now, None, rows)
     if not store.put_blob(turn.key, turn.blob(), if_absent=True):
         return None
     turns = _numbered(store, _TURNS)
@@ -75,7 +75,7 @@ def take_turn(store: Store, after: Turn, rows: int) -> Turn | None:
     return turn if turns[-1] == turn.key else None
 
 
-def end_turn(store: Store, turn: Turn) -> Turn:
+def end_turn(store: Store, turn: TrainingTurn) -> TrainingTurn:
     ended = replace(turn, ended=time.time())
     store.put_blob(ended.key, ended.blob())
     return ended

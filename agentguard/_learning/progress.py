@@ -21,7 +21,7 @@ _MEMORY = 0.8
 _TRUSTED_REPORTS = 4
 
 
-class Reported:
+class Heartbeats:
     """The ``done`` and ``total`` of heartbeats. Only getting further than before counts."""
 
     def __init__(self) -> None:
@@ -76,7 +76,7 @@ class Substeps:
     """How much slower the finished sub-steps were than predicted, or than those in the same place in earlier runs."""
 
     def __init__(self, usual: list[float]) -> None:
-        self._usual = usual
+        self._remembered, self._usual = usual, usual.copy()
         self._times: list[float] = []
         self._by_prediction, self._by_place = _Pace(), _Pace()
 
@@ -96,9 +96,10 @@ class Substeps:
     def needs(self, usual_duration: float, usual_limit: float) -> float:
         return max(pace.needs(usual_duration, usual_limit) for pace in (self._by_prediction, self._by_place))
 
-    def new_usual(self) -> list[float]:
+    def remember(self) -> None:
+        """After a run that succeeded, make its sub-steps part of the usual ones."""
         both = [_MEMORY * old + (1 - _MEMORY) * new for old, new in zip(self._usual, self._times, strict=False)]
-        return both + self._times[len(both) :]
+        self._remembered[:] = both + self._times[len(both) :]
 
 
 def eta_from_history(estimate: "Estimate", elapsed: float, slowness: float) -> Eta:
@@ -113,9 +114,9 @@ def eta_from_history(estimate: "Estimate", elapsed: float, slowness: float) -> E
     return Eta(expected, low, high)
 
 
-def blend(usual: Eta | None, reported: Reported, elapsed: float) -> Eta | None:
+def blend(usual: Eta | None, heartbeats: Heartbeats, elapsed: float) -> Eta | None:
     """History gives way to the work's own pace, as that is reported more often and covers more of it."""
-    progress = reported.progress
+    progress = heartbeats.progress
     own = progress.eta(elapsed)
     if usual is None or own is None or not own.high < inf:
         return usual or own

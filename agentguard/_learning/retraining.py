@@ -7,15 +7,13 @@ from agentguard._base.settings import settings
 from agentguard._history.rows import HistoryRow
 from agentguard._history.writer import History
 from agentguard._learning import model_store
-from agentguard._learning.shared import Learner
-from agentguard._predictor.rules import can_train
+from agentguard._learning.shared import SharedPredictor
+from agentguard._predictor.model import can_train
 from agentguard._runtime.background import Background
 from agentguard._runtime.process import critical_section
 
 RECENT_ROWS = 20_000
 """How much history a process starts from, and a model is trained on."""
-WARM_UP = 5.0
-"""A process that lives for less than this would not see its training through."""
 SHORTEST_GAP = 15.0
 LONGEST_GAP = 3600.0
 _GROWTH = 0.2
@@ -24,24 +22,24 @@ _DAY = 86_400.0
 
 
 class Retrainer:
-    def __init__(self, history: History, learner: Learner) -> None:
-        self._history, self._learner = history, learner
-        self._not_before = time.monotonic() + WARM_UP
+    def __init__(self, history: History, shared: SharedPredictor, warm_up: float) -> None:
+        self._history, self._shared, self._warm_up = history, shared, warm_up
+        self._not_before = time.monotonic() + self._warm_up
         self._stored_starts: list[float] | None = None
-        self._turn = model_store.Turn()
+        self._turn = model_store.TrainingTurn()
         self._rows_at_turn = 0
-        self._chore = Background("trainer", self._train)
+        self._thread = Background("trainer", self._train)
 
     def begin(self, stored: Sequence[HistoryRow]) -> None:
         self._stored_starts = [row.started_at for row in stored]
 
     def after_fork(self) -> None:
-        self._chore.forget()
-        self._not_before = time.monotonic() + WARM_UP
+        self._thread.forget()
+        self._not_before = time.monotonic() + self._warm_up
 
     def consider(self, drifted_at: float) -> None:
         """Start training if it is due. Called now and then, from the background."""
-        if not settings.retrain or self._chore.running or time.monotonic() < self._not_before or not can_train():
+        if not settings.retrain or self._thread.running or time.monotonic() < self._not_before or not can_train():
             return
         if self._stored_starts is not None:
             self._turn = turn = model_store.last_turn(self._history.store)
@@ -49,10 +47,10 @@ class Retrainer:
             self._rows_at_turn = min(turn.rows, sum(start <= turn.began for start in self._stored_starts))
             self._stored_starts = None
         if self._due(drifted_at):
-            self._chore.start()
+            self._thread.start()
 
     def _due(self, drifted_at: float) -> bool:
-        turn, new_rows = self._turn, self._learner.rows - self._rows_at_turn
+        turn, new_rows = self._turn, self._shared.rows - self._rows_at_turn
         age = abs(time.time() - turn.began)
         if turn.ended is None:
             return age > SHORTEST_GAP
@@ -65,21 +63,21 @@ class Retrainer:
         with critical_section(by_exit=False):
             from agentguard._learning.train_process import train_apart
 
-        store, learner = self._history.store, self._learner
+        store, shared = self._history.store, self._shared
         self._not_before = time.monotonic() + SHORTEST_GAP
         last = model_store.last_turn(store)
         if last != self._turn and last.ended is not None:
-            self._turn, self._rows_at_turn = last, learner.rows  # Another process has done it.
+            self._turn, self._rows_at_turn = last, shared.rows  # Another process has done it.
             return
-        assert learner.predictor is not None
-        with learner.lock:
-            trainable, serving = learner.predictor.snapshot().trainable, learner.predictor.model_bytes()
-        turn = model_store.take_turn(store, last, min(learner.rows, RECENT_ROWS)) if trainable else None
+        assert shared.predictor is not None
+        with shared.lock:
+            trainable, serving = shared.predictor.snapshot().trainable, shared.predictor.model_bytes()
+        turn = model_store.take_turn(store, last, min(shared.rows, RECENT_ROWS)) if trainable else None
         if turn is None:
             return
-        self._rows_at_turn = learner.rows
+        self._rows_at_turn = shared.rows
         try:
-            # The keeper finds it in the store, as that of any other process does.
+            # The refresher finds it in the store, as that of any other process does.
             if (model := train_apart(self._history.recent(RECENT_ROWS), serving)) is not None:
                 model_store.publish(store, model)
         finally:

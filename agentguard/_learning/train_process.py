@@ -8,14 +8,16 @@ import os
 import pickle
 import subprocess
 import sys
-import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from agentguard._base.errors import ModelError
 from agentguard._history.rows import HistoryRow
 from agentguard._learning.model_store import TURN_SECONDS
-from agentguard._learning.shared import teach
+from agentguard._learning.shared import learn_rows
+from agentguard._predictor.predictor import Predictor
+from agentguard._runtime.process import start_thread
 
 _BATCH = 250
 
@@ -47,12 +49,10 @@ def train_apart(rows: Sequence[HistoryRow], serving: bytes | None) -> bytes | No
 
 
 def _train(rows: Sequence[HistoryRow], serving: bytes | None) -> bytes | None:
-    from agentguard._predictor.predictor import Predictor
-
     predictor = Predictor()
     if serving is not None:
         predictor.adopt(serving)
-    teach(predictor, rows)
+    learn_rows(predictor, rows)
     return predictor.model_bytes() if predictor.fit() else None
 
 
@@ -63,8 +63,8 @@ def _serve() -> None:
         os.nice(10)
     serving = pickle.load(sys.stdin.buffer)
     rows = [row for batch in iter(lambda: pickle.load(sys.stdin.buffer), None) for row in batch]
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    threading.Timer(TURN_SECONDS, os._exit, [2]).start()
+    start_thread("parent-watch", _exit_after, lambda: os.read(0, 1))
+    start_thread("turn-watch", _exit_after, lambda: time.sleep(TURN_SECONDS))
     status = 0
     try:
         answer.write(_train(rows, serving) or b"")
@@ -75,8 +75,8 @@ def _serve() -> None:
     os._exit(status)
 
 
-def _end_with_parent() -> None:
-    os.read(0, 1)
+def _exit_after(wait: Callable[[], object]) -> None:
+    wait()
     os._exit(3)
 
 

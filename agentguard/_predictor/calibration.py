@@ -11,6 +11,8 @@ from math import inf, log
 from agentguard._predictor.estimate import LEVELS, PROBITS
 from agentguard._predictor.window import Window
 
+HIGH_QUANTILE = 0.98
+"""Where the high level of a prediction lies among the durations."""
 POOL_RUNS = 6000
 TASK_RUNS = 600
 FLOORED_SCORE = -0.6
@@ -120,7 +122,7 @@ class Scores:
         return self.shape
 
 
-class Pool:
+class AllTasks:
     """What the runs of all tasks say together."""
 
     __slots__ = ("ceiling", "longest", "longest_lately", "pace", "runs", "scores", "spare")

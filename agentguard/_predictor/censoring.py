@@ -66,15 +66,16 @@ class TimeoutRate:
     def __init__(self) -> None:
         self.attempts = self.timeouts = 0.0
 
-    def add(self, timed_out: bool) -> None:
-        self.attempts = self.attempts * _FADE + 1
-        self.timeouts = self.timeouts * _FADE + timed_out
+    def add(self, timed_out: bool, attempts: int = 1) -> None:
+        fade = _FADE**attempts
+        self.attempts = self.attempts * fade + attempts
+        self.timeouts = self.timeouts * fade + timed_out
 
     def share(self, more: float = _PRIOR_TIMEOUTS) -> float:
         return (self.timeouts + more) / (self.attempts + _PRIOR_ATTEMPTS)
 
 
-class Retries:
+class RetriedCuts:
     """The recent share of cut calls that a retry finished. Those show their true duration, so little is guessed."""
 
     __slots__ = ("cuts", "finished")
@@ -103,7 +104,7 @@ class Cuts:
 
     def __init__(self) -> None:
         self.rate = TimeoutRate()
-        self.retries = Retries()
+        self.retries = RetriedCuts()
         self.healthy = self.false_kills = 0.0
         self.credit = 0.5
         self.dismissed = 0.0
@@ -120,9 +121,8 @@ class Cuts:
             rescued, proven = seconds > call.cut_at, 1 - self.last_chance
         else:
             rescued, proven = overshoot > 0 and (call.probe or call.doubt > 0), self.dismissed
-        self.rate.add(False)
-        self.healthy = self.healthy * _FADE + 1
-        self.false_kills = self.false_kills * _FADE + (seconds > limit)
+        self.count_finished(1)
+        self.false_kills += seconds > limit
         if rescued:
             self.false_kills += proven
             self.healthy += proven
@@ -132,6 +132,12 @@ class Cuts:
         elif self.probe_runs:
             self.probe_runs -= 1
         self.dismissed = 0.0
+
+    def count_finished(self, runs: int) -> None:
+        self.rate.add(False, runs)
+        fade = _FADE**runs
+        self.healthy = self.healthy * fade + runs
+        self.false_kills *= fade
 
     def cut(self, chance: float, probe: bool) -> None:
         """Count a cut that had this chance of being healthy. Hangs call for a probe, ever more rarely."""

@@ -18,7 +18,7 @@ _CENTRE_MEMORY = 24
 _RECORD_MEMORY = 100
 _LONG_MEMORY = 400
 
-_SUMMARISED_RUNS = 500
+SUMMARISED_RUNS = 500
 _STEEPEST_TREND = 3.0
 _LARGEST_TREND = 50.0
 _CLASS_OF_ZERO = -(2**20)
@@ -51,12 +51,14 @@ class Cell:
     """The runs of one task, or those of them that share a size class, a tenant or both."""
 
     __slots__ = (
-        "centre", "count", "doubt", "durations", "ended_at", "high", "last", "last_cut", "last_size", "lift", "peak",
-        "record", "roots", "squares", "streak", "typical", "weight",
+        "centre", "count", "doubt", "durations", "ended_at", "errors", "high", "last", "last_cut", "last_size", "lift",
+        "peak", "record", "roots", "squares", "streak", "typical", "weight",
     )  # fmt: skip
 
     def __init__(self) -> None:
         self.count = self.weight = self.streak = 0
+        self.errors = 0
+        """The quick errors that have been learned, less one for each success since."""
         self.durations = array("f")
         self.centre = self.typical = self.high = self.peak = self.record = self.last = self.roots = self.squares = 0.0
         self.doubt = self.lift = self.ended_at = 0.0
@@ -83,10 +85,10 @@ class Cell:
 
     def note(self, seconds: float, ended_at: float) -> None:
         """Keep a finished run for summaries."""
-        if self.count < _SUMMARISED_RUNS:
+        if self.count < SUMMARISED_RUNS:
             self.durations.append(seconds)
         else:
-            self.durations[self.count % _SUMMARISED_RUNS] = seconds
+            self.durations[self.count % SUMMARISED_RUNS] = seconds
         self.count += 1
         self.ended_at = ended_at
 
@@ -95,7 +97,7 @@ class Cell:
         return log(max(self.durations)) + 20 / (10 + self.count)
 
     def summary(self, task: str, sizes: int | None, tenant: str | None) -> Profile:
-        recent = Window(_SUMMARISED_RUNS, self.durations.tolist())
+        recent = Window(SUMMARISED_RUNS, self.durations.tolist())
         bounds = None if sizes is None else (ldexp(0.5, sizes), 2 * ldexp(0.5, sizes))
         mean = fmean(recent.ring)
         spread = sqrt(fmean((seconds - mean) ** 2 for seconds in recent.ring))

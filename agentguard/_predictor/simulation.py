@@ -5,20 +5,24 @@ distribution, tail and all. Draws are tied together: what slows one part of a ru
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from heapq import heappop, heappush, heapreplace
+from itertools import chain
 from math import exp, inf, log, sqrt
 from statistics import NormalDist
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from agentguard._budgets.timings import show
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from agentguard._predictor.estimate import Estimate
 
 ANY_TWO = 0.15
-"""The correlation of two parts of a run, in normal scores, until runs have shown otherwise."""
+"""The correlation of two parts of a run, in normal scores."""
 SAME_TASK = 0.3
 """The same for parts of one task, which share their prediction's error too."""
 GUESS_SPREAD = 0.35
@@ -32,7 +36,6 @@ _SCORES = [_LOWEST + _STEP * point for point in range(_POINTS)]
 _SHARES = [_NORMAL.cdf(score) for score in _SCORES]
 _MEDIAN, _ALWAYS_TRUSTED = _SCORES.index(0), _SCORES.index(2)
 _RUNS_BEYOND = 5
-_PRIOR_WEIGHT, _MOST_WEIGHT = 100.0, 2000.0
 _TINY = 1e-9
 _EFFORT, _FEWEST_PLAYS, _MOST_PLAYS = 10_000, 20, 400
 
@@ -111,40 +114,6 @@ class Duration:
         return Duration(self.task, quantile(0.5), quantile)
 
 
-class _Correlation:
-    def __init__(self, value: float) -> None:
-        self.value, self._weight = value, _PRIOR_WEIGHT
-
-    def take(self, products: float, pairs: int) -> None:
-        if pairs:
-            weight = 1 / (0.05 + 2 / pairs)  # However many pairs it has, a run is only one case of a slow or fast run.
-            self._weight = min(self._weight + weight, _MOST_WEIGHT)
-            self.value += (products / pairs - self.value) * weight / self._weight
-
-
-class Ties:
-    """How closely the parts of a run move together."""
-
-    def __init__(self) -> None:
-        self._any_two, self._same_task = _Correlation(ANY_TWO), _Correlation(SAME_TASK)
-
-    def learn(self, ended: Sequence[tuple[Duration, float]]) -> None:
-        """Take in what one run's parts took."""
-        by_task: dict[str, list[float]] = {}
-        for duration, seconds in ended[:: 1 + len(ended) // MOST_PLAYED]:
-            by_task.setdefault(duration.task, []).append(duration.score(seconds))
-        groups = by_task.values()
-        squares, count = sum(score**2 for group in groups for score in group), sum(map(len, groups))
-        within, pairs_within = sum(sum(group) ** 2 for group in groups), sum(len(group) ** 2 for group in groups)
-        self._same_task.take(within - squares, pairs_within - count)
-        self._any_two.take(sum(map(sum, groups)) ** 2 - within, count**2 - pairs_within)
-
-    def shares(self) -> tuple[float, float]:
-        """The share of a part's variance that it has in common with the whole run, and with its task besides."""
-        run = min(max(self._any_two.value, 0.0), 0.9)
-        return run, min(max(self._same_task.value, run), 0.95) - run
-
-
 def promise_alone(duration: Duration, remaining: float, delay: float = 0.0) -> Promise:
     """For one part that starts after ``delay``."""
     low, high = 0.0, 1.0
@@ -161,9 +130,9 @@ def promise_row(sample: Sequence[Duration], count: int, slots: int, remaining: f
         return Promise(0.0, 0.0, 0.0, 1.0, remaining)
     played = min(count, max(MOST_PLAYED, 2 * slots))
     parts = [sample[index * len(sample) // played] for index in range(played)]
-    draws = _draw(parts, Ties(), (), 4 * _EFFORT)
+    draws = _draw(parts, (), 4 * _EFFORT)
     finishes = []
-    for seconds in draws.tolist():
+    for seconds in draws:
         free_at = sorted(seconds[:slots])
         for taken in seconds[slots:]:
             heapreplace(free_at, free_at[0] + taken)
@@ -171,53 +140,64 @@ def promise_row(sample: Sequence[Duration], count: int, slots: int, remaining: f
     return _summed_up(finishes, remaining)
 
 
+@dataclass(frozen=True, slots=True)
+class OptionalPart:
+    """A part that gives way at the deadline, and does not start if it cannot fit."""
+
+    after: Sequence[int]
+    """If one of these parts is left out, so is this one."""
+    fits: Callable[[float, float], bool]
+    """Given the seconds left, and the mean seconds of the required parts that have yet to start."""
+
+
 def promise_graph(
     parts: Sequence[Duration],
     dependents: Sequence[Sequence[int]],
     slots: int,
     remaining: float,
-    optional: Sequence[int] = (),
+    optional: Mapping[int, OptionalPart] | None = None,
     seen: Sequence[float] = (),
-    ties: Ties | None = None,
 ) -> Promise:
     """For parts that wait for each other. Of those that are ready, the first in ``parts`` starts first.
 
-    ``optional`` parts give way at the deadline. ``seen`` holds the scores of the run's parts that have ended.
+    ``seen`` holds the scores of the run's parts that have ended.
     """
     if not parts:
         return Promise(0.0, 0.0, 0.0, 1.0, remaining)
-    waits = [0] * len(parts)
-    for followers in dependents:
-        for follower in followers:
-            waits[follower] += 1
+    optional = optional or {}
+    blockers = Counter(chain.from_iterable(dependents))
+    first_waits = [blockers[part] for part in range(len(parts))]
+    required = sum(part.mean for place, part in enumerate(parts) if place not in optional)
+
+    def play(seconds: list[float]) -> float:
+        waits, now, to_start, left_out = first_waits.copy(), 0.0, required, set[int]()
+        ready = [part for part, count in enumerate(waits) if not count]
+        running: list[tuple[float, int]] = []
+        while ready or running:
+            while ready and len(running) < slots:
+                part = heappop(ready)
+                if (terms := optional.get(part)) is None:
+                    to_start -= parts[part].mean
+                elif not (left_out.isdisjoint(terms.after) and terms.fits(remaining - now, to_start)):
+                    left_out.add(part)
+                heappush(running, (now if part in left_out else now + seconds[part], part))
+            now, part = heappop(running)
+            for follower in dependents[part]:
+                waits[follower] -= 1
+                if not waits[follower]:
+                    heappush(ready, follower)
+        return now
+
     finishes = []
-    for seconds in _draw(parts, ties or Ties(), seen, _EFFORT).tolist():
-        finish = _play(seconds, dependents, waits.copy(), slots)
+    for seconds in _draw(parts, seen, _EFFORT):
+        finish = play(seconds)
         if optional and finish > remaining:
-            for part in optional:
-                seconds[part] = 0.0
-            finish = max(remaining, _play(seconds, dependents, waits.copy(), slots))
+            finish = max(remaining, play([0.0 if part in optional else took for part, took in enumerate(seconds)]))
         finishes.append(finish)
     return _summed_up(finishes, remaining)
 
 
-def _play(seconds: list[float], dependents: Sequence[Sequence[int]], waits: list[int], slots: int) -> float:
-    ready = [part for part, count in enumerate(waits) if not count]
-    running: list[tuple[float, int]] = []
-    now = 0.0
-    while ready or running:
-        while ready and len(running) < slots:
-            part = heappop(ready)
-            heappush(running, (now + seconds[part], part))
-        now, part = heappop(running)
-        for follower in dependents[part]:
-            waits[follower] -= 1
-            if not waits[follower]:
-                heappush(ready, follower)
-    return now
-
-
-def _draw(parts: Sequence[Duration], ties: Ties, seen: Sequence[float], effort: int) -> Any:
+def _draw(parts: Sequence[Duration], seen: Sequence[float], effort: int) -> list[list[float]]:
     """Seconds for each play and part. The seed is fixed, so that the same question gets the same answer."""
     import numpy as np
 
@@ -226,12 +206,12 @@ def _draw(parts: Sequence[Duration], ties: Ties, seen: Sequence[float], effort: 
     tasks: dict[str, int] = {}
     task_of = [tasks.setdefault(part.task, len(tasks)) for part in parts]
 
-    def evenly(columns: int) -> Any:
+    def evenly(columns: int) -> "NDArray[np.float64]":
         """Each column covers the whole normal range once, which few plain draws would not."""
         return random.permuted(np.tile(np.array(_even_scores(plays))[:, None], columns), axis=0)
 
     # The parts that have ended tell how slow this run is, and leave less doubt about it.
-    run, task = ties.shares()
+    run, task = ANY_TWO, SAME_TASK - ANY_TWO
     doubt = (1 - run) / (1 - run + len(seen) * run)
     scores = run * doubt / (1 - run) * sum(seen) + sqrt(1 - run - task) * evenly(len(parts))
     if len(tasks) == 1:
@@ -241,7 +221,8 @@ def _draw(parts: Sequence[Duration], ties: Ties, seen: Sequence[float], effort: 
 
     place = np.clip((scores - _LOWEST) / _STEP, 0, _POINTS - 1.000001)
     below, table, column = place.astype(int), np.array([part.logs for part in parts]), np.arange(len(parts))
-    return np.exp(table[column, below] + (place - below) * (table[column, below + 1] - table[column, below]))
+    logs = table[column, below] + (place - below) * (table[column, below + 1] - table[column, below])
+    return list(np.exp(logs).tolist())
 
 
 @functools.cache

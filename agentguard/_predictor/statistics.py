@@ -1,13 +1,13 @@
 """Everything learned about durations, in bounded memory: how it predicts a call, and how a result changes it."""
 
 from collections import OrderedDict
-from math import inf, log, sqrt
+from math import exp, inf, log, sqrt
 
-from agentguard._predictor.calibration import FLOORED_SCORE, TASK_RUNS, Pool, Scores, width_of
+from agentguard._predictor.calibration import FLOORED_SCORE, TASK_RUNS, AllTasks, Scores, width_of
 from agentguard._predictor.censoring import (
     OVERSHOOT,
     Cuts,
-    Retries,
+    RetriedCuts,
     TimeoutRate,
     even_out,
     healthy_beyond,
@@ -30,12 +30,15 @@ _DEFAULT_RUNS, _FADING_RUNS, _TAME_SPEED = 3.5, 15, 10
 _TENANT_THINNESS = 0.66
 _PAST_CEILING = 0.5
 """The part of a margin that is kept where it reaches past the longest recent run of any task."""
+_MOST_ERRORS = 8
+_LOWEST_ERROR = 1.0
+"""How far below the expected level a quick error is learned, at most."""
 
 _NOBODY = Cell()
 _NOBODY.last = _NOBODY.peak = _NOBODY.record = _NOBODY.high = MISSING
 
 
-class Task:
+class TaskStatistics:
     __slots__ = ("cuts", "least", "profile", "rate", "scores")
 
     def __init__(self) -> None:
@@ -46,16 +49,16 @@ class Task:
         self.rate, self.least = _USUAL_RATE, 0.0
 
 
-class Knowledge:
+class Statistics:
     __slots__ = ("cells", "early_misses", "pool", "retries", "tasks", "timeouts")
 
     def __init__(self) -> None:
         # Both forget whatever has gone longest without a run.
-        self.tasks: OrderedDict[str, Task] = OrderedDict()
+        self.tasks: OrderedDict[str, TaskStatistics] = OrderedDict()
         self.cells: OrderedDict[tuple[str, int | None, str | None], Cell] = OrderedDict()
-        self.pool = Pool()
+        self.pool = AllTasks()
         self.timeouts = TimeoutRate()
-        self.retries = Retries()
+        self.retries = RetriedCuts()
         self.early_misses = TimeoutRate()
         """How often a task's first runs went past what its few runs had suggested."""
 
@@ -64,18 +67,18 @@ class Knowledge:
         runs = count * (1 + _TAME_SPEED * max(0.0, 1 - self.early_misses.share(2) / min(3 * rate, 0.02)))
         return 1 / sqrt(1 + (runs / _DEFAULT_RUNS) ** 2 + (runs / _FADING_RUNS) ** 4)
 
-    def task(self, name: str) -> Task:
+    def task(self, name: str) -> TaskStatistics:
         """The task, made if need be, and marked as used."""
         task = self.tasks.get(name)
         if task is None:
             if len(self.tasks) >= MOST_TASKS:
                 self.tasks.popitem(last=False)
-            task = self.tasks[name] = Task()
+            task = self.tasks[name] = TaskStatistics()
         else:
             self.tasks.move_to_end(name)
         return task
 
-    def predict(self, call: Call, task: Task, model: Model | None) -> None:
+    def predict(self, call: Call, task: TaskStatistics, model: Model | None) -> None:
         """Fill in what is expected of ``call``, if any run of its task has finished."""
         name, tenant, size, at, profile = call.task, call.tenant, call.size, call.at, task.profile
         own, find, pool = profile.cell, self.cells.get, self.pool
@@ -131,7 +134,25 @@ class Knowledge:
         call.trend, call.beyond, call.probe = trend, beyond, task.cuts.probe_runs > 0
         call.doubt = own.doubt if own.doubt > by_tenant.doubt else by_tenant.doubt
 
-    def finished(self, call: Call, task: Task, seconds: float, limit: float, scored: bool) -> Example | None:
+    def failed(self, call: Call, task: TaskStatistics, seconds: float, limit: float, scored: bool) -> Example | None:
+        """Learn from a run that raised an error, which shows only that a success would have taken no less.
+
+        Errors here and there are part of a task's usual mix. Quick ones that outnumber its successes are an outage.
+        """
+        if not call.evidence:
+            return None
+        if seconds < exp(call.high):
+            cells = self._cells(call, task)[: 1 if call.tenant is None else 2]
+            if any(cell.errors >= min(_MOST_ERRORS, cells[0].count // 4) for cell in cells):
+                return None
+            for cell in cells:
+                cell.errors += 1
+            seconds = max(seconds, exp(call.centre - _LOWEST_ERROR))
+        return self.finished(call, task, seconds, limit, scored, succeeded=False)
+
+    def finished(
+        self, call: Call, task: TaskStatistics, seconds: float, limit: float, scored: bool, succeeded: bool = True
+    ) -> Example | None:
         """Learn from a run that ended by itself, perhaps past a ``limit`` that was not enforced."""
         if not _SHORTEST < seconds < _LONGEST:
             seconds = min(max(seconds, _SHORTEST), _LONGEST)
@@ -146,6 +167,8 @@ class Knowledge:
             self.early_misses.add(overshoot > 0)
         for cell in cells:
             cell.note(seconds, call.at + seconds)
+            if cell.errors and succeeded:
+                cell.errors -= 1
             if cell.streak or cell.doubt:
                 settle_doubt(cell, overshoot)
         if call.tenant is not None:
@@ -156,7 +179,13 @@ class Knowledge:
         self._profile(call, task, level, cells)
         return self._score(call, task, level, False, scored)
 
-    def cut(self, call: Call, task: Task, seconds: float, scored: bool) -> Example | None:
+    def count_unlearned(self, task: TaskStatistics, runs: int) -> None:
+        """Count successes that a sample stands for. The task must have a full window of durations."""
+        task.profile.cell.count += runs
+        task.cuts.count_finished(runs)
+        self.timeouts.add(False, runs)
+
+    def cut(self, call: Call, task: TaskStatistics, seconds: float, scored: bool) -> Example | None:
         """Learn from a run that was stopped after ``seconds``: it hung, or needed longer."""
         level, cells, cuts = log(min(max(seconds, _SHORTEST), _LONGEST)), self._cells(call, task), task.cuts
         for cell in cells:
@@ -198,7 +227,7 @@ class Knowledge:
             self.pool.note_level(bound - suspicion * max(bound - self.pool.longest, 0.0))
         return self._score(call, task, bound, True, scored)
 
-    def _cells(self, call: Call, task: Task) -> list[Cell]:
+    def _cells(self, call: Call, task: TaskStatistics) -> list[Cell]:
         """The task's cell, then the tenant's, then those of the size class."""
         name, tenant, size = call.task, call.tenant, call.assumed_size
         cells = [task.profile.cell]
@@ -223,12 +252,12 @@ class Knowledge:
             self.cells.move_to_end(key)
         return cell
 
-    def _profile(self, call: Call, task: Task, level: float, cells: list[Cell]) -> None:
+    def _profile(self, call: Call, task: TaskStatistics, level: float, cells: list[Cell]) -> None:
         profile = task.profile
         trend = 0.0 if call.assumed_size is None else profile.trend.at(call.assumed_size)
         profile.add(level - trend, call.profile_centre - trend if call.evidence else None, cells)
 
-    def _score(self, call: Call, task: Task, level: float, cut: bool, scored: bool) -> Example | None:
+    def _score(self, call: Call, task: TaskStatistics, level: float, cut: bool, scored: bool) -> Example | None:
         if call.evidence < LEAST_SCORED:
             return None
         pool, at_risk = self.pool, level - call.doubt - call.beyond  # What a widening covered was never at risk.

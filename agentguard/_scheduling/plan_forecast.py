@@ -2,26 +2,25 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from heapq import heapreplace
+from math import inf
 from statistics import median
 from typing import Literal
-from weakref import WeakKeyDictionary
 
 from agentguard._budgets.scope import Scope, work_inside
 from agentguard._learning import live
-from agentguard._learning.service import Ledger, ledger_for, virtual_clock
-from agentguard._predictor.simulation import Duration, Promise, Ties, promise_graph
+from agentguard._predictor.simulation import Duration, OptionalPart, Promise, promise_graph
 from agentguard._scheduling.plan_nodes import NodeCall
 from agentguard._steps.admission import describe
 from agentguard._steps.decorator import spec_of
-from agentguard._steps.options import Spec
+from agentguard._steps.options import Spec, margin_before
 from agentguard._steps.scan_forecast import ROOMY, Gauged, work_of
-from agentguard._stores.protocol import Store
 
 State = Literal["pending", "done", "failed", "skipped", "dropped"]
 
-_MOST_NAMES = 1000
-_ties: WeakKeyDictionary[Ledger, dict[str | None, Ties]] = WeakKeyDictionary()
+KEPT_BACK = 1.25
+"""The work to come is kept this many times its predicted seconds."""
 
 
 class Job:
@@ -64,9 +63,9 @@ class Job:
 
 
 class Outlook:
-    def __init__(self, calls: Sequence[NodeCall], slots: int, outer: Scope | None, left: float, ties: Ties) -> None:
+    def __init__(self, calls: Sequence[NodeCall], slots: int, outer: Scope | None, left: float, _: None) -> None:
         """``calls`` has each node after those that it depends on."""
-        self.slots, self._ties = slots, ties
+        self.slots = slots
         self.jobs = jobs = [Job(call) for call in calls]
         named = {job.node.name: job for job in jobs}
         uses = Counter(id(job.node.function) for job in jobs)
@@ -99,6 +98,19 @@ class Outlook:
             path.append(job.node.name)
             choices = job.dependents
         return path
+
+    def room(self, job: Job, left: float, to_start: float) -> float:
+        """How long a node can take, and still leave enough for required nodes with ``to_start`` seconds of work."""
+        after = KEPT_BACK * job.tail
+        if job.node.optional and job.holds_up:
+            after = max(after, margin_before(left, None))
+        return min(left - after, self.slots * left - KEPT_BACK * to_start)
+
+    def fits(self, job: Job, left: float, to_start: float) -> bool:
+        """Whether a node may start. Only an optional one can be refused."""
+        if left == inf or not job.node.optional or job.call.finished_before or job.started is not None:
+            return True
+        return job.seconds < self.room(job, left, to_start)
 
     def is_roomy(self, left: float) -> bool:
         """Whether the deadline is so far off that the chance of making it is not worth working out."""
@@ -139,25 +151,22 @@ class Outlook:
         dependents = [[index[each] for each in job.dependents if each in index] for job in jobs]
         for before, job in self._handovers():
             dependents[index[before]].append(index[job])
-        optional = [place for place, job in enumerate(jobs) if job.node.optional]
-        seen = [duration.score(seconds) for duration, seconds in self._finished()]
-        return promise_graph(parts, dependents, self.slots, left, optional, seen, self._ties)
-
-    def _finished(self) -> list[tuple[Duration, float]]:
+        places = {job.node.name: place for job, place in index.items()}
+        optional = {
+            place: OptionalPart([places[name] for name in job.node.after if name in places], partial(self.fits, job))
+            for job, place in index.items()
+            if job.node.optional
+        }
         done = (job for job in self.jobs if job.state == "done")
-        return [(job.duration, job.took - job.waited) for job in done if job.duration and job.took is not None]
+        seen = [job.duration.score(job.took - job.waited) for job in done if job.duration and job.took is not None]
+        return promise_graph(parts, dependents, self.slots, left, optional, seen)
 
     def learn(self) -> None:
-        """After the run. Declared times say nothing of how predictions err."""
-        self._ties.learn([(duration, seconds) for duration, seconds in self._finished() if duration.runs])
+        pass
 
 
-def ties_for(store: Store | None, plan_name: str | None) -> Ties:
-    """What this process has seen of the plans of one name, or of those without."""
-    known = _ties.setdefault(ledger_for(store, virtual_clock()), {})
-    if len(known) >= _MOST_NAMES and plan_name not in known:
-        known.clear()
-    return known.setdefault(plan_name, Ties())
+def ties_for(store: object, plan_name: str | None) -> None:
+    pass
 
 
 def _urgency(job: Job) -> tuple[bool, int, float]:

@@ -1,5 +1,5 @@
 """What learned limits would have done to recorded runs."""
 
-from agentguard._predictor.backtest import Report, replay
+from agentguard._predictor.backtest import PolicyResult, Report, replay
 
-__all__ = ["Report", "replay"]
+__all__ = ["PolicyResult", "Report", "replay"]

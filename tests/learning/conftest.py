@@ -1,17 +1,19 @@
 import pytest
 
 import agentguard as ag
-from agentguard._base import logs
-from agentguard._learning import load, refresh, retraining
+from agentguard._learning.intervals import Intervals
+from agentguard._learning.load import process_load
+from agentguard._learning.service import LearningService, register
 from agentguard.stores import open_store
+
+EAGER = Intervals(tick=0.02, rest=0, warm_up=0)
 
 
 @pytest.fixture(autouse=True)
-def fresh_process(own_folder_and_settings, monkeypatch):
+def fresh_process(own_folder_and_settings):
     ag.configure(retrain=False)
-    monkeypatch.setattr(logs, "_logged", set())
-    monkeypatch.setattr(load, "_queues", {})
-    monkeypatch.setattr(load, "_queue", None)
+    yield
+    process_load.set_queue_depth("pool", None)
 
 
 @pytest.fixture
@@ -29,8 +31,6 @@ def events():
 
 
 @pytest.fixture
-def eager(monkeypatch):
+def eager(store):
     """The background works as ever, without its pauses."""
-    monkeypatch.setattr(refresh, "TICK", 0.02)
-    monkeypatch.setattr(refresh, "_REST", 0)
-    monkeypatch.setattr(retraining, "WARM_UP", 0)
+    register(LearningService(store, EAGER))

@@ -135,3 +135,27 @@ def test_prediction_error_is_a_metric():
         "data_points"
     ]
     assert point["count"] > 50 and point["max"] == pytest.approx(3, rel=0.1)
+
+
+WORKER = """
+    import anyio, agentguard as ag
+
+    ag.configure(history=True)
+    ag.subscribe(lambda event: event.kind == "alert" and print(event.measure, flush=True))
+    tool = ag.step(name="tool", timeout=5)(anyio.sleep)
+    ag.testing.run(ag.scan, tool, [1, 60] * 4)
+"""
+
+
+def test_the_timeouts_of_a_fixed_limit_add_up_across_processes_that_end_at_once(store):
+    assert [python(WORKER).stdout.split() for _ in range(3)] == [[], [], ["timeout_rate"]]
+
+
+def test_attempts_that_are_read_back_from_the_store_count_once(store, events):
+    async def main():
+        await call_each(sleeper(), hanging_every(3, 15))
+        live.refresh()
+        await call_each(sleeper(timeout=60, refuse_hopeless=True), [HANG])
+
+    run(main)
+    assert events("alert") == []

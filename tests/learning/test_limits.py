@@ -7,6 +7,7 @@ import pytest
 
 import agentguard as ag
 from agentguard._budgets.protocols import Work
+from agentguard._learning.live import forecast
 from agentguard.budgets import current_budget
 from agentguard.prediction import live
 from agentguard.testing import run
@@ -140,10 +141,10 @@ def test_history_of_fixed_limits_is_there_for_predictions():
     ag.configure(history=True)
 
     async def main():
-        assert live.forecast(Work("tool")) is None
+        assert forecast(Work("tool")) is None
         await warm(timeout=500)
-        assert live.forecast(Work("tool")).p50 == pytest.approx(10, rel=0.15)
-        assert live.forecast(Work("tool")).count == 150
+        assert forecast(Work("tool")).p50 == pytest.approx(10, rel=0.15)
+        assert forecast(Work("tool")).count == 150
         assert await sleeper(default=500)(10) < 60
 
     run(main)
@@ -154,9 +155,9 @@ def test_rows_recorded_before_and_during_the_first_reading_count_once():
 
     async def main():
         await warm(timeout=500, count=40)
-        assert live.forecast(Work("tool")).count == 40
+        assert forecast(Work("tool")).count == 40
         live.refresh()
-        assert live.forecast(Work("tool")).count == 40
+        assert forecast(Work("tool")).count == 40
 
     run(main)
 
@@ -229,3 +230,14 @@ def test_a_max_of_infinity_is_no_limit_in_shadow_mode():
         return current_budget().remaining
 
     assert run(tool) == math.inf
+
+
+def test_a_brief_task_is_learned_from_a_sample_and_still_followed_when_it_slows_down(store):
+    async def main():
+        tool = await warm(seconds=0.001, count=2000)
+        assert (await tool(0.001), forecast(Work("tool")).count) == (1, pytest.approx(2000, abs=32))
+        assert await call_each(tool, around(0.9, 100)) <= 2
+        assert forecast(Work("tool")).p50 == pytest.approx(0.9, rel=0.2)
+
+    run(main)
+    assert len(rows()) == 2101

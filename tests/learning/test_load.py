@@ -1,11 +1,12 @@
 import itertools
+import queue
 import threading
 
 import pytest
 
 import agentguard as ag
-from agentguard._learning import load as pressure
 from agentguard._learning.cgroups import ControlGroups, Machine
+from agentguard._learning.load import LoadSignal
 from agentguard.prediction import live
 from agentguard.testing import run
 from tests.learning.helpers import sleeper, warm
@@ -62,40 +63,43 @@ def test_the_fullest_queue_counts_and_the_virtual_clock_sees_no_real_load():
 
 
 @pytest.fixture
-def machine(monkeypatch):
-    """Samplers of their own, over a machine whose CPU is at 1.0 and whose memory is at 0.5."""
-    monkeypatch.setattr(pressure, "INTERVAL", 0.01)
-    monkeypatch.setattr(pressure, "_machine", pressure._Sampler("load", lambda: lambda: {"cpu": 1.0, "memory": 0.5}))
-    monkeypatch.setattr(pressure, "_gpu", pressure._Sampler("gpu", lambda: pressure._read_gpu))
-    yield
-    pressure._machine.idle_samples = pressure._gpu.idle_samples = pressure.IDLE_SAMPLES
+def signal():
+    """Of a machine whose CPU is at 1.0 and whose memory is at 0.5."""
+    return LoadSignal(lambda: lambda: {"cpu": 1.0, "memory": 0.5}, interval=0.002)
 
 
-def test_signals_are_weighted_over_those_available(machine):
-    eventually(lambda: live.load() == pytest.approx(0.55 / 0.7))
+def reaches(signal, load):
+    eventually(lambda: signal.current(False) == pytest.approx(load))
+
+
+def test_signals_are_weighted_over_those_available(signal):
+    reaches(signal, 0.55 / 0.7)
     ag.configure(gpu_probe=lambda: 0.25)
-    eventually(lambda: live.load() == pytest.approx(0.6 / 0.9))
-    live.set_queue_depth("pool", 1)
-    assert live.load() == pytest.approx(0.7)
+    reaches(signal, 0.6 / 0.9)
+    signal.set_queue_depth("pool", 1)
+    assert signal.current(False) == pytest.approx(0.7)
 
 
-def test_a_probe_that_fails_is_logged_once_and_left_out(machine, caplog):
-    calls = itertools.count()
-    ag.configure(gpu_probe=lambda: next(calls) / 0)
-    eventually(lambda: live.load() == pytest.approx(0.55 / 0.7) and next(calls) > 20)
+def test_a_probe_that_fails_is_logged_once_and_left_out(signal, caplog):
+    calls = []
+    ag.configure(gpu_probe=lambda: calls.append(None) / 0)
+    eventually(lambda: signal.current(False) == pytest.approx(0.55 / 0.7) and len(calls) > 20)
     assert caplog.text.count("a load signal cannot be read") == 1
 
 
-def test_a_probe_that_hangs_holds_up_nothing(machine):
+def test_a_probe_that_hangs_holds_up_nothing(signal):
     released = threading.Event()
     ag.configure(gpu_probe=released.wait)
-    eventually(lambda: live.load() == pytest.approx(0.55 / 0.7))
+    reaches(signal, 0.55 / 0.7)
     released.set()
 
 
-def test_sampling_ends_when_nobody_asks(machine):
-    live.load()
-    eventually(lambda: not pressure._machine.chore.running)
+def test_sampling_ends_when_nobody_asks():
+    samplers = queue.Queue()
+    LoadSignal(lambda: samplers.put(threading.current_thread()) or dict, interval=0).current(False)
+    sampler = samplers.get(timeout=60)
+    sampler.join(60)
+    assert not sampler.is_alive()
 
 
 def test_the_real_machine_can_be_read():
@@ -128,6 +132,7 @@ def test_the_limits_of_cgroup_v2_count_also_when_an_ancestor_sets_them(tmp_path)
         },
     )
     container = groups(tmp_path)
+    assert container.cpu_quota() == 0.5
     container.cpu()
     write(tmp_path, {"pod/cpu.stat": "usage_usec 1450000"})
     assert (container.cpu(), container.memory()) == pytest.approx((0.9, 0.7))

@@ -7,7 +7,9 @@ import pytest
 
 import agentguard as ag
 from agentguard._budgets.protocols import Work
-from agentguard._learning import live, model_store
+from agentguard._learning import model_store
+from agentguard._learning.live import forecast
+from agentguard.prediction import live
 from agentguard.stores import open_store
 from agentguard.testing import run
 from tests.learning.helpers import learnable_rows, python, seed, sleeper, steady_rows
@@ -17,7 +19,7 @@ render = sleeper("render", default=600, features=lambda seconds, pages: {"pages"
 
 
 def tier(pages=0):
-    return live.forecast(Work("render", features={"pages": pages})).source
+    return forecast(Work("render", features={"pages": pages})).source
 
 
 def limit(pages):
@@ -48,11 +50,11 @@ def test_a_model_is_trained_in_the_background_and_swapped_in(store, eager):
 def test_a_model_that_another_process_stored_is_picked_up(store, eager):
     seed(learnable_rows())
     assert tier() == "profile"
-    python("from agentguard._learning import live; assert live.update_model().outcome == 'trained'")
+    python("from agentguard.prediction import live; assert live.update_model().outcome == 'trained'")
     eventually(lambda: tier() == "model")
     fresh = python("""
         import sys
-        from agentguard._learning import live
+        from agentguard.prediction import live
         print(live.state().tier("render"), "lightgbm" in sys.modules)
     """)
     assert fresh.stdout.split() == ["model", "False"]
@@ -87,24 +89,27 @@ def test_only_the_latest_few_models_are_kept():
     assert model_store.fetch(store, keys[-1]) == bytes([11])
 
 
-def test_one_of_a_fleet_gets_the_turn_and_a_dead_ones_turn_runs_out(store, monkeypatch):
+def test_one_of_a_fleet_gets_the_turn_and_a_dead_ones_turn_runs_out(store):
     with ThreadPoolExecutor(8) as fleet:
         turns = list(fleet.map(lambda _: model_store.take_turn(store, model_store.last_turn(store), 0), range(32)))
     assert len(list(filter(None, turns))) == 1
-    monkeypatch.setattr(model_store, "TURN_SECONDS", 0)
-    assert model_store.take_turn(store, model_store.last_turn(store), 0).number == 2
+    assert model_store.take_turn(store, model_store.last_turn(store), 0, longest=0).number == 2
 
 
 SERVER = """
     import sys, time, psutil
     from agentguard._budgets.protocols import Work
-    from agentguard._learning import live
+    from agentguard._learning.live import forecast
+    from agentguard.prediction import live
 
-    from agentguard._learning import refresh, retraining
-    retraining.WARM_UP, refresh.TICK, refresh._REST = 0, 0.05, 0
+    from agentguard._learning.intervals import Intervals
+    from agentguard._learning.service import LearningService, register
+    from agentguard.stores import open_store
+
+    register(LearningService(open_store(), Intervals(tick=0.05, rest=0, warm_up=0)))
     children = set()
     while True:
-        estimate = live.forecast(Work("render", features={"pages": 0}))
+        estimate = forecast(Work("render", features={"pages": 0}))
         children.update(child.pid for child in psutil.Process().children())
         if (children and sys.argv[1] == "leave") or (estimate and estimate.source == "model"):
             break
@@ -170,9 +175,9 @@ def test_an_update_names_the_missing_extra_and_profiles_go_on(store):
     done = python("""
         import sys
         sys.modules["lightgbm"] = None
-        from agentguard._learning import live
+        from agentguard.prediction import live
         update = live.update_model()
-        from agentguard._learning.retraining import can_train
+        from agentguard._predictor.model import can_train
         print(update.outcome, update.state.tier("render"), can_train(), update)
     """)
     assert done.stdout.startswith("missing_extra profile False") and ".[train]" in done.stdout
@@ -183,9 +188,10 @@ def test_a_child_forked_while_the_background_imports_can_import_too(model_file, 
     code = """
         import importlib, os, signal, sys, threading, time
         from agentguard._budgets.protocols import Work
-        from agentguard._learning import live
+        from agentguard._learning.live import forecast
+        from agentguard.prediction import live
 
-        threading.Thread(target=lambda: (live.load(), live.forecast(Work("render"))), daemon=True).start()
+        threading.Thread(target=lambda: (live.load(), forecast(Work("render"))), daemon=True).start()
         while sys.argv[1] not in sys.modules:
             time.sleep(0.001)
         if os.fork() == 0:
@@ -216,7 +222,7 @@ def test_exit_while_a_model_is_predicting_is_clean(model_file):
 def test_exit_while_a_model_is_being_opened_is_clean(model_file, delay):
     code = """
         import os, sys, threading, time
-        from agentguard._learning import live
+        from agentguard.prediction import live
 
         def reload():
             while True:

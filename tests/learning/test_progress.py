@@ -103,7 +103,7 @@ def test_whatever_is_reported_the_limit_never_shrinks_or_passes_max(seed):
         with ag.budget(ag.learned(20, max=200), name="stage", optional=True) as stage:
             for _ in range(200):
                 ag.heartbeat(rng.choice(figures), rng.choice(figures))
-                limits.append(stage.seconds)
+                limits.append(current_scope().seconds)
                 assert 0 <= stage.eta.low <= stage.eta.expected <= stage.eta.high
                 await anyio.sleep(rng.choice([0, 0.01, 1]))
 

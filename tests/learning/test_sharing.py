@@ -8,9 +8,13 @@ import pytest
 
 import agentguard as ag
 from agentguard._budgets.protocols import Ending, Work
-from agentguard._learning import live, shared
+from agentguard._learning.intervals import Intervals
+from agentguard._learning.live import allow, forecast, prepare
+from agentguard._learning.service import LearningService, register
 from agentguard._stores.memory import MemoryStore
+from agentguard.prediction import live
 from agentguard.testing import run
+from tests.learning.conftest import EAGER
 from tests.learning.helpers import around, python, rows, seed, sleeper, steady_rows, warm
 from tests.support import eventually
 
@@ -30,7 +34,7 @@ WORKER = """
 def test_what_another_process_learns_is_followed_without_a_restart(store, eager):
     assert run(sleeper(default=600), 10) == 600
     python(WORKER)
-    eventually(lambda: live.forecast(Work("tool")).count == 151)
+    eventually(lambda: forecast(Work("tool")).count == 151)
     assert run(sleeper(default=600), 10) < 60
     assert len(rows()) == 152
 
@@ -38,7 +42,7 @@ def test_what_another_process_learns_is_followed_without_a_restart(store, eager)
 def test_fixed_limits_load_neither_the_predictor_nor_numpy_nor_psutil():
     done = python("""
         import asyncio, sys, agentguard as ag
-        from agentguard._learning import live
+        from agentguard.prediction import live
 
         @ag.step(timeout=5, idempotent=True)
         async def tool(i): ...
@@ -60,11 +64,11 @@ def test_a_forked_child_goes_on_learning_and_no_row_is_doubled(store):
     seed(steady_rows("tool", 10))
     done = python("""
         import os, sys, threading, agentguard as ag
-        from agentguard._learning import live
+        from agentguard.prediction import live
 
         def call(name):
             with ag.budget(ag.learned(600), name=name) as budget:
-                return budget.seconds
+                return budget.remaining
 
         def busy():
             while True:
@@ -112,12 +116,12 @@ class Faulty(MemoryStore):
 
 def learn_in(store, durations):
     for seconds in durations:
-        live.allow(Work("tool", store=store), ag.learned(600)).close(Ending(seconds, "ok", 600))
-    return live.allow(Work("tool", store=store), ag.learned(600)).seconds
+        allow(Work("tool", store=store), ag.learned(600)).close(Ending(seconds, "ok", 600))
+    return allow(Work("tool", store=store), ag.learned(600)).seconds
 
 
-def test_a_store_that_cannot_be_read_is_logged_once_and_read_when_it_recovers(caplog, eager):
-    store = Faulty()
+def test_a_store_that_cannot_be_read_is_logged_once_and_read_when_it_recovers(caplog):
+    store = register(LearningService(Faulty(), EAGER)).store
     store.mended.set()
     seed(steady_rows("stored", 5), store)
     store.mended.clear()
@@ -125,19 +129,18 @@ def test_a_store_that_cannot_be_read_is_logged_once_and_read_when_it_recovers(ca
     eventually(lambda: "cannot be read" in caplog.text)
     assert learn_in(store, around(10, 150)) < 90
     store.mended.set()
-    eventually(lambda: live.forecast(Work("stored", store=store)))
-    assert live.forecast(Work("tool", store=store)).count == 150
+    eventually(lambda: forecast(Work("stored", store=store)))
+    assert forecast(Work("tool", store=store)).count == 150
     assert caplog.text.count("cannot be read") == 1
 
 
-def test_a_store_that_hangs_is_waited_for_once_and_briefly(monkeypatch):
-    monkeypatch.setattr(shared, "LOAD_SECONDS", 0.2)
-    store = Faulty(hangs=True)
+def test_a_store_that_hangs_is_waited_for_once_and_briefly():
+    store = register(LearningService(Faulty(hangs=True), Intervals(first_reading=0.2))).store
 
     async def main():
         for _ in range(1000):
-            await live.prepare(Work("tool", store=store))
-            assert live.allow(Work("tool", store=store), ag.learned(600)).seconds == 600
+            await prepare(Work("tool", store=store))
+            assert allow(Work("tool", store=store), ag.learned(600)).seconds == 600
 
     try:
         anyio.run(main)
@@ -147,14 +150,13 @@ def test_a_store_that_hangs_is_waited_for_once_and_briefly(monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
-def test_waiting_for_a_store_takes_only_part_of_the_budget(monkeypatch, backend):
-    monkeypatch.setattr(shared, "LOAD_SECONDS", 1000)
-    store = Faulty(hangs=True)
+def test_waiting_for_a_store_takes_only_part_of_the_budget(backend):
+    store = register(LearningService(Faulty(hangs=True), Intervals(first_reading=1000))).store
 
     async def main():
         with ag.budget(3):
-            await live.prepare(Work("tool", store=store))
-            return live.allow(Work("tool", store=store), ag.learned(600)).seconds
+            await prepare(Work("tool", store=store))
+            return allow(Work("tool", store=store), ag.learned(600)).seconds
 
     assert anyio.run(main, backend=backend) == 600
     store.mended.set()

@@ -1,3 +1,4 @@
+import random
 from itertools import pairwise
 from math import inf
 
@@ -229,3 +230,34 @@ def test_the_false_kill_rate_counts_runs_that_outlived_their_limit(traffic):
         estimate = traffic.ask()
         traffic.predictor.observe(estimate, estimate.timeout * 1.01, "ok")
     assert traffic.predictor.false_kill_rate("tool") > 0.05
+
+
+def cut_successes(predictor, outcomes, seed=0):
+    """Play (tenant, succeeds) pairs, in which errors are instant, and count the successes that were cut."""
+    draw, cut = random.Random(seed), 0
+    for tenant, succeeds in outcomes:
+        estimate = predictor.estimate("tool", learned(60), tenant=tenant)
+        seconds, outcome = (draw.uniform(8, 12), "ok") if succeeds else (0.02, "error")
+        cut += seconds > estimate.timeout
+        predictor.observe(
+            estimate, min(seconds, estimate.timeout), "timeout" if seconds > estimate.timeout else outcome
+        )
+    return cut
+
+
+@pytest.mark.parametrize("before", [0, 1, 5, 20, 40, 200])
+@pytest.mark.parametrize(
+    "outage",
+    [[("a", False)] * 500, [("a", False), ("b", True)] * 300, ([("a", False)] * 9 + [("a", True)]) * 100],
+    ids=["total", "of one tenant", "nine calls in ten"],
+)
+def test_an_outage_of_quick_errors_does_not_pull_the_limit_down(before, outage):
+    assert cut_successes(Predictor(), [("a", True)] * before + outage + [("a", True)] * 50) == 0
+
+
+def test_errors_that_come_late_raise_the_limit():
+    predictor = Predictor()
+    cut_successes(predictor, [(None, True)] * 200)
+    for _ in range(20):
+        predictor.observe(predictor.estimate("tool", learned(60)), 30, "error")
+    assert predictor.estimate("tool", learned(60)).timeout > 30

@@ -116,7 +116,7 @@ def resealed(old, new):
     [
         (lambda data: b"", "not an agentguard model"),
         (lambda data: b"not a model", "not an agentguard model"),
-        (lambda data: model_file.empty_graph(), "not an agentguard model|damaged"),
+        (lambda data: model_file.EMPTY_GRAPH, "not an agentguard model|damaged"),
         (lambda data: data[:-500], "damaged"),
         (lambda data: data[:900] + bytes([data[900] ^ 1]) + data[901:], "damaged"),
         (resealed(b'"format": 1', b'"format": 2'), "format 2"),

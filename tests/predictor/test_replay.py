@@ -48,10 +48,10 @@ def test_no_policy_sees_a_result_before_it_is_known():
     assert replay(rows_of([10.0] * 100, gap=0.01), train=False).sources == {"default": 80}
 
 
-@pytest.mark.parametrize(("train", "source", "rules"), [(False, "profile", 4), (True, "model", 5)])
-def test_learned_limits_wait_less_than_every_rival(train, source, rules):
+@pytest.mark.parametrize(("train", "source"), [(False, "profile"), (True, "model")])
+def test_learned_limits_wait_less_than_every_rival(train, source):
     report = replay(two_tools(2000), train=train)
-    assert (report.sources, len(report.rules)) == ({source: 1600}, rules)
+    assert (report.sources, len(report.rules)) == ({source: 1600}, 4)
     assert report.learned.false_kills <= 0.0075
     assert report.learned.wait < report.best_rule.best_wait < report.fixed.best_wait
 

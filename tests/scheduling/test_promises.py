@@ -168,7 +168,7 @@ def test_a_scan_without_predictions_loads_none():
                 await ag.scan(ag.step(asyncio.sleep), [0])
 
         asyncio.run(main())
-        print([name for name in sys.modules if name.endswith(("numpy", "promises", "foresight"))])
+        print([name for name in sys.modules if name.endswith(("numpy", "simulation", "scan_forecast"))])
     """
     assert run_script(script) == (0, "[]\n")
 
@@ -190,7 +190,22 @@ async def test_optional_nodes_put_no_deadline_at_risk(events):
         plan = plan_of({"needed": 10, "extra": (500, {"optional": True})})
         seen = await plan.promise()
         await plan.run()
-    assert (seen.chance, seen.p95, risks(events)) == (1, 50, [])
+    assert (seen.chance, seen.expected, risks(events)) == (1, pytest.approx(10, rel=0.05), [])
+
+
+@pytest.mark.parametrize(("seconds", "takes"), [(30, 15), (400, 135)])
+@virtual
+async def test_an_optional_node_is_promised_only_if_it_can_fit(seconds, takes):
+    nodes = {
+        "sales": 10,
+        "archive": (120, {"optional": True}),
+        "index": (10, {"optional": True, "after": "archive"}),
+        "report": (5, {"after": ["sales", "index"]}),
+    }
+    with ag.budget(seconds) as budget:
+        seen = await plan_of(nodes).promise(slots=2)
+        await plan_of(nodes).run(slots=2)
+    assert budget.elapsed == pytest.approx(takes) and seen.expected == pytest.approx(takes, rel=0.05)
 
 
 @pytest.mark.parametrize(("refuse", "started"), [(False, ["a", "b"]), (True, [])])
@@ -222,20 +237,6 @@ async def test_a_plan_warns_once_and_not_for_each_node(events):
         with ag.budget(seconds):
             await plan_of(dict.fromkeys("abcdef", 10), name="tight").run(slots=1)
     assert [event.path for event in risks(events)] == ["tight"]
-
-
-@virtual
-async def test_a_plan_learns_whether_its_nodes_are_slow_together():
-    rng, widths = random.Random(0), {}
-    for name in ("together", "apart"):
-        for _ in range(60):
-            common = rng.lognormvariate(0, 0.3)
-            takes = (common if name == "together" else rng.lognormvariate(0, 0.3) for _ in range(12))
-            plan = plan_of({str(index): seconds for index, seconds in enumerate(takes)}, name=name)
-            await plan.run()
-        promised = await plan.promise(slots=1)
-        widths[name] = promised.p95 / promised.p5
-    assert widths["apart"] < 1.7 and widths["together"] > 2
 
 
 @virtual

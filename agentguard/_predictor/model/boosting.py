@@ -1,13 +1,12 @@
 """Boosted trees for the median and for the tail. Needs the ``train`` extra."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import lightgbm
 import numpy as np
 from numpy.typing import NDArray
 
-from agentguard._predictor.model.candidate import HIGH_QUANTILE
+from agentguard._predictor.calibration import HIGH_QUANTILE
 
 Vector = NDArray[np.float64]
 Matrix = NDArray[np.float32]
@@ -69,7 +68,7 @@ def boost_median(data: lightgbm.Dataset, target: Vector) -> Head:
     smoothing = 0.2 * max(high - low, 0.02)
     scaled = (target - base) / smoothing
 
-    def slopes(predicted: Any, _: object) -> tuple[Vector, Vector]:
+    def slopes(predicted: Vector, _: object) -> tuple[Vector, Vector]:
         above = _sigmoid(scaled - predicted)
         # Far from its run the loss is flat, and the constant keeps steps there from being vast.
         return 0.5 - above, (above * (1 - above) + 0.25) / 2
@@ -87,7 +86,7 @@ def boost_tail(data: lightgbm.Dataset, target: Vector, scale: Vector, least: Vec
     start = base + np.quantile((target - base) / scale, _TRAINED_QUANTILE) * scale
     smoothing = _TAIL_SMOOTHING * scale
 
-    def slopes(predicted: Any, _: object) -> tuple[Vector, Vector]:
+    def slopes(predicted: Vector, _: object) -> tuple[Vector, Vector]:
         level = start + predicted
         killed = _sigmoid((target - level) / smoothing)
         waiting = _sigmoid((level + scale / 2 - least) / _FLOOR_SMOOTHING)

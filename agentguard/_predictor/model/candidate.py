@@ -6,11 +6,11 @@ from math import sqrt
 from statistics import fmean
 
 from agentguard._base.extras import needs_extra
+from agentguard._predictor.calibration import HIGH_QUANTILE
 from agentguard._predictor.inputs import Example
 from agentguard._predictor.model.serve import CarriedScores, Model
 
 LEAST_TO_TRAIN = 200
-HIGH_QUANTILE = 0.98
 _LEAST_JUDGED, _MOST_JUDGED = 50, 2000
 _TOLERANCE = 0.05
 

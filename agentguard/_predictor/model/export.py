@@ -9,26 +9,29 @@ from typing import Any
 from uuid import uuid4
 
 from agentguard._base.errors import ModelError
-from agentguard._predictor.calibration import Pool, Scores
-from agentguard._predictor.censoring import Cuts, Retries, TimeoutRate
+from agentguard._predictor.calibration import AllTasks, Scores
+from agentguard._predictor.censoring import Cuts, RetriedCuts, TimeoutRate
 from agentguard._predictor.model import file as model_file
 from agentguard._predictor.model.serve import Model
 from agentguard._predictor.profiles import Cell, SizeTrend, TaskProfile
-from agentguard._predictor.statistics import Knowledge, Task
+from agentguard._predictor.statistics import Statistics, TaskStatistics
 from agentguard._predictor.window import Window
 
-# Only these can be named by a file.
+# Only these can be named by a file, each by its name in format 1.
 _RECORDS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (Cell, Cuts, Knowledge, Pool, Retries, Scores, SizeTrend, Task, TaskProfile, TimeoutRate, Window)
-}
+    "Cell": Cell, "Cuts": Cuts, "Knowledge": Statistics, "Pool": AllTasks, "Retries": RetriedCuts, "Scores": Scores,
+    "SizeTrend": SizeTrend, "Task": TaskStatistics, "TaskProfile": TaskProfile, "TimeoutRate": TimeoutRate,
+    "Window": Window,
+}  # fmt: skip
+_NAMES = {record: name for name, record in _RECORDS.items()}
+_OPTIONAL_SLOTS = {"errors": 0}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict}
 _START = '{"agentguard.profiles.format":'
 
 
-def write(path: str | os.PathLike[str], knowledge: Knowledge, model: Model | None) -> None:
-    graph = model_file.empty_graph() if model is None else model_file.unseal(model.data)
-    state = {"graph_bytes": 0 if model is None else len(graph), "knowledge": _lower(knowledge)}
+def write(path: str | os.PathLike[str], statistics: Statistics, model: Model | None) -> None:
+    graph = model_file.EMPTY_GRAPH if model is None else model_file.unseal(model.data)
+    state = {"graph_bytes": 0 if model is None else len(graph), "knowledge": _lower(statistics)}
     text = f"{_START}{model_file.FORMAT},{json.dumps(state, separators=(',', ':'))[1:]}"
     # A process that is watching the file must never see half of it.
     target = Path(path)
@@ -42,7 +45,7 @@ def write(path: str | os.PathLike[str], knowledge: Knowledge, model: Model | Non
         draft.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Knowledge, Model | None]:
+def read(path: str | os.PathLike[str]) -> tuple[Statistics, Model | None]:
     if os.path.getsize(path) > model_file.LARGEST_FILE:
         raise ModelError("the file is larger than any agentguard model")
     body = model_file.unseal(Path(path).read_bytes())
@@ -53,16 +56,16 @@ def read(path: str | os.PathLike[str]) -> tuple[Knowledge, Model | None]:
     try:
         state = json.loads(body[start:])
         model_file.check_format(state["agentguard.profiles.format"])
-        knowledge, graph = _raise(state["knowledge"]), body[: state["graph_bytes"]]
-        if not isinstance(knowledge, Knowledge):
-            raise TypeError(type(knowledge).__name__)
+        statistics, graph = _raise(state["knowledge"]), body[: state["graph_bytes"]]
+        if not isinstance(statistics, Statistics):
+            raise TypeError(type(statistics).__name__)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise ModelError(f"its profiles do not match this version of agentguard: {error!r}") from error
-    return knowledge, Model(model_file.seal(graph)) if graph else None
+    return statistics, Model(model_file.seal(graph)) if graph else None
 
 
 def _lower(value: Any) -> Any:
-    kind = type(value).__name__
+    kind = _NAMES.get(type(value), type(value).__name__)
     if kind in _RECORDS:
         return {kind: {slot: _lower(getattr(value, slot)) for slot in value.__slots__}}
     if kind in _MAPPINGS:
@@ -86,5 +89,5 @@ def _raise(value: Any) -> Any:
         return (list if kind == "list" else tuple)(map(_raise, content))
     record = object.__new__(_RECORDS[kind])
     for slot in _RECORDS[kind].__slots__:
-        setattr(record, slot, _raise(content[slot]))
+        setattr(record, slot, _raise(content[slot]) if slot in content else _OPTIONAL_SLOTS[slot])
     return record

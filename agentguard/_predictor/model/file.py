@@ -12,17 +12,20 @@ MODEL_ENTRY = "agentguard.model"
 PROFILES_ENTRY = "agentguard.profiles"
 FORMAT = 1
 LARGEST_FILE = 1 << 30
-IR_VERSION, OPSET = 8, 13
+EMPTY_GRAPH = (
+    b'\x08\x08:V\n\x1f\n\x06inputs\x12\x0bcorrections"\x08Identity\x12\nagentguardZ\x10\n\x06inputs\x12\x06\n\x04\x08\x01'
+    b"\x12\x00b\x15\n\x0bcorrections\x12\x06\n\x04\x08\x01\x12\x00B\x02\x10\r"
+)
+"""An ONNX model of one ``Identity`` node, which carries the profiles when nothing has been trained."""
 
 
-def _field(number: int, content: bytes | int) -> bytes:
+def _field(number: int, content: bytes) -> bytes:
     """One protocol buffer field."""
-    tag, rest, tail = (0, content, b"") if isinstance(content, int) else (2, len(content), content)
-    head = bytearray([number << 3 | tag])
+    head, rest = bytearray([number << 3 | 2]), len(content)
     while rest > 127:
         head.append(rest & 127 | 128)
         rest >>= 7
-    return bytes(head) + bytes([rest]) + tail
+    return bytes(head) + bytes([rest]) + content
 
 
 def entry(key: str, value: str) -> bytes:
@@ -49,12 +52,3 @@ def unseal(data: bytes) -> bytes:
 def check_format(found: object) -> None:
     if found != FORMAT:
         raise ModelError(f"the model has format {found!r}, and this version of agentguard reads format {FORMAT}")
-
-
-def empty_graph() -> bytes:
-    """A model that passes its input through, to carry profiles when nothing has been trained."""
-    floats = _field(2, _field(1, _field(1, 1) + _field(2, b"")))
-    node = _field(1, b"inputs") + _field(2, b"corrections") + _field(4, b"Identity")
-    ends = _field(11, _field(1, b"inputs") + floats) + _field(12, _field(1, b"corrections") + floats)
-    graph = _field(1, node) + _field(2, b"agentguard") + ends
-    return _field(1, IR_VERSION) + _field(7, graph) + _field(8, _field(2, OPSET))

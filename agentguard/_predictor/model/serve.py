@@ -1,9 +1,7 @@
 """A trained model, served by onnxruntime. It corrects the profile's centre and high level for one call."""
 
-import atexit
 import json
 import os
-import threading
 from collections.abc import Sequence
 from struct import Struct
 from typing import TYPE_CHECKING, Any
@@ -11,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from agentguard._base.errors import ModelError
 from agentguard._predictor.inputs import CENTRE_INPUT, INPUTS, MISSING, PACKED_INPUTS, Call, Example
 from agentguard._predictor.model.file import MODEL_ENTRY, check_format, unseal
+from agentguard._runtime.process import ProcessExiting, critical_section
 
 if TYPE_CHECKING:
     from numpy import float32
@@ -23,27 +22,6 @@ _LARGEST_CORRECTION = 30.0
 
 CarriedScores = dict[str | None, tuple[list[float], list[float]]]
 """Scores and deviations on runs that the model had not seen, for each task and (``None``) for the pool."""
-
-
-class _Gate:
-    """Closed on exit: a daemon thread that comes back from onnxruntime after that aborts the process."""
-
-    def __init__(self) -> None:
-        self.open()
-        atexit.register(self.close)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self.open)
-
-    def open(self) -> None:
-        self.lock, self.closed = threading.RLock(), False
-
-    def close(self) -> None:
-        self.closed = True
-        with self.lock:  # Waits for the prediction that is under way.
-            pass
-
-
-_gate = _Gate()
 
 
 class Schema:
@@ -122,10 +100,11 @@ class Model:
     def correct(self, call: Call) -> tuple[float, float]:
         self._built_in[:] = call.inputs
         self._pack_further(self._row, PACKED_INPUTS.size, *self.schema.encode(call))
-        with _gate.lock:
-            if _gate.closed:
-                return 0.0, 0.0
-            self._session.run_with_iobinding(self._binding)
+        try:
+            with critical_section():
+                self._session.run_with_iobinding(self._binding)
+        except ProcessExiting:
+            return 0.0, 0.0
         centre, high = _CORRECTIONS.unpack(self._result)
         high += self._follow * (centre + call.profile_centre - call.profile_high)
         return (centre, high) if abs(centre) + abs(high) < _LARGEST_CORRECTION else (0.0, 0.0)

@@ -8,7 +8,8 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from agentguard._predictor.model.boosting import Head
-from agentguard._predictor.model.file import IR_VERSION, OPSET
+
+IR_VERSION, OPSET = 8, 13
 
 
 def to_onnx(heads: Sequence[Head], width: int) -> bytes:

@@ -9,10 +9,9 @@ from itertools import pairwise
 import numpy as np
 
 from agentguard._base.errors import ModelError
-from agentguard._predictor.calibration import FLOORED_SCORE, POOL_RUNS, TASK_RUNS, width_of
+from agentguard._predictor.calibration import FLOORED_SCORE, HIGH_QUANTILE, POOL_RUNS, TASK_RUNS, width_of
 from agentguard._predictor.inputs import CENTRE_INPUT, INPUTS, MOST_FEATURES, Example
 from agentguard._predictor.model.boosting import Head, Vector, best_share, binned, boost_median, boost_tail
-from agentguard._predictor.model.candidate import HIGH_QUANTILE
 from agentguard._predictor.model.file import FORMAT, MODEL_ENTRY, entry, seal
 from agentguard._predictor.model.serve import Model, Schema
 from agentguard._predictor.model.to_onnx import to_onnx

@@ -1,0 +1,49 @@
+"""When ``hedge=True`` races a call.
+
+An early race saves more time if the call has hung, and is more often needless. So each race has a price, and the
+moment is the one at which the price and the risk to the deadline add up to least. The price follows the races that
+were really started, which holds them to a fixed share of the calls and sends them where time is shortest.
+"""
+
+from math import exp, inf
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from agentguard._predictor.estimate import Estimate
+
+RACES_PER_CALL = 0.075
+_PRICE_STEP = 0.01
+"""Each race raises the price by this share."""
+_MOST_SAVED = 600.0
+_QUANTILES = (0.3, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.975, 0.99)
+
+
+class HedgeTiming:
+    """Counts without a lock, as a lost count only moves the price a little."""
+
+    def __init__(self) -> None:
+        self._saved = 0.0
+        """The races that calls have earned, less those that were started."""
+
+    def moments(self, estimate: "Estimate", left: float) -> tuple[float, float]:
+        """The seconds from a call's start to its first race, and to its second."""
+        self._saved = min(self._saved + RACES_PER_CALL, _MOST_SAVED)
+        first = estimate.p95
+        if 0 < left < inf:
+            price, usual = exp(-_PRICE_STEP * self._saved), estimate.p50
+
+            def cost(choice: tuple[float, float]) -> float:
+                moment, chance = choice
+                # The first attempt may hang, or may run its course and then fail. Either way the race gives the answer.
+                return price * chance + _risk(moment + usual, left) + _risk(min(moment, usual) + usual, left)
+
+            first = min([(0.0, 1.0), *((estimate.quantile(q), 1 - q) for q in _QUANTILES)], key=cost)[0]
+        return first, first + max(first, estimate.p95)
+
+    def count_race(self) -> None:
+        self._saved = max(self._saved - 1, -_MOST_SAVED)
+
+
+def _risk(seconds: float, left: float) -> float:
+    """How much the work after this call needs is unknown, but the last seconds are much likelier to be missed."""
+    return min(seconds / left, 1.0) ** 3
