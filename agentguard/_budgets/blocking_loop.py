@@ -6,6 +6,7 @@ import functools
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, suppress
 from math import inf
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 
 from agentguard._budgets.scope import Scope, current_scope
 from agentguard._runtime.loop import Flag, Interrupted, Loop, Timer, native_loop, this_thread
-from agentguard._runtime.process import start_thread
+from agentguard._runtime.process import ExitStage, on_exit, start_thread
 from agentguard._runtime.virtual_time import VirtualEventLoop
 
 T = TypeVar("T")
@@ -21,6 +22,9 @@ T = TypeVar("T")
 _POLL = 0.05
 """How soon a blocked thread notices that its deadline was brought forward."""
 _LONGEST = 86_400.0  # Locks refuse an infinite timeout.
+_EXIT_GRACE = 5.0
+
+_lasting: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def drive(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -47,6 +51,12 @@ def _loop_for(scope: Scope | None) -> "BlockingLoop":
         if isinstance(virtual, VirtualEventLoop) and not virtual.is_closed() and virtual is not native_loop():
             return _VirtualBlockingLoop(virtual)
     return _own.loop
+
+
+def _await_lasting() -> None:
+    give_up = time.monotonic() + _EXIT_GRACE
+    for thread in list(_lasting):
+        thread.join(max(0.0, give_up - time.monotonic()))
 
 
 class _Flag:
@@ -113,7 +123,10 @@ class BlockingLoop(Loop):
 
     def spawn(self, function: Callable[[], Coroutine[Any, Any, None]], *, outlive: bool = False) -> None:
         """Tasks need a real event loop, so ``function`` gets one in another thread."""
-        start_thread("loop", contextvars.copy_context().run, asyncio.run, function())
+        thread = start_thread("loop", contextvars.copy_context().run, asyncio.run, function())
+        if outlive:
+            _lasting.add(thread)
+            on_exit(ExitStage.WORKERS, _await_lasting)
 
     def block(self, flag: Flag | None, seconds: float = inf, *, shielded: bool = False) -> bool:
         """Wait for ``flag`` or for ``seconds``. Raises ``Interrupted`` if the budget ends first."""

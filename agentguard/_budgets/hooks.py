@@ -30,7 +30,7 @@ def on_heartbeat(budget: Budget, listener: Callable[[float | None, float | None,
 
 
 def cancellable() -> Budget:
-    """A budget with no limit of its own, which ``cancel`` can end. Enter it before handing it to ``cancel``."""
+    """A budget with no limit of its own, which ``cancel`` can end."""
     return Budget(internal_scope(reschedulable=True))
 
 

@@ -297,7 +297,7 @@ class Scope:
         self.ended = self.started
         self.refused = True
         self._unlink()
-        if blamed is not self:
+        if blamed is not self or self.cancellation is not None:
             self.outcome, self.cut_by = "cancelled", blamed
             raise blamed.error()
         if self.traced and spans.recording():
@@ -390,8 +390,9 @@ class Scope:
     def cancel(self, error: Exception) -> None:
         """End it now with ``error``, which is no timeout. Scopes inside it, and ``check()``, raise that too."""
         if self.reason is None and self.ended is None:
-            self.cancellation = error
-            self.expire()
+            self.cancellation, self.reason = error, "deadline"
+            if self.started is not None:
+                self._move()
 
     def _move(self) -> None:
         assert self.started is not None
@@ -658,11 +659,17 @@ class Scope:
 
 
 def internal_scope(
-    name: str | None = None, *, optional: bool = False, reserve: float = 0.0, reschedulable: bool = False
+    name: str | None = None,
+    *,
+    optional: bool = False,
+    reserve: float = 0.0,
+    reschedulable: bool = False,
+    detached: bool = False,
 ) -> Scope:
     """A scope that is part of the library's own mechanism, with no limit of its own."""
     scope = Scope(inf, name)
-    scope.internal, scope.optional, scope.reserve, scope.reschedulable = True, optional, reserve, reschedulable
+    scope.internal, scope.optional, scope.reserve = True, optional, reserve
+    scope.reschedulable, scope.detached = reschedulable, detached
     return scope
 
 

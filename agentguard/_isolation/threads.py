@@ -8,6 +8,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from agentguard._base.errors import TooManyStrays
@@ -29,6 +30,8 @@ class Job:
     error: BaseException | None = None
     finished = False
     abandoned = False
+    hold: ExitStack | None = None
+    """Keeps a virtual clock from jumping past it."""
 
     def __init__(self, loop: Loop, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]):
         self.loop = loop
@@ -81,7 +84,11 @@ def stray_threads() -> int:
 
 
 def start(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Job:
+    """Start a job, which must then be given to ``finish`` or ``abandon``."""
     job = Job(running_loop(), function, args, kwargs)
+    if job.loop.virtual:
+        job.hold = ExitStack()
+        job.hold.enter_context(job.loop.real_work())
     try:
         # The newest first, so that the surplus of a burst goes unused and ends.
         worker, _ = _idle.popitem()
@@ -96,11 +103,12 @@ def start(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[s
 async def finish(job: Job) -> Any:
     """Wait for a job's result. If cancelled, leave at once: the thread becomes a stray."""
     try:
-        with job.loop.real_work():
-            await job.done.wait()
+        await job.done.wait()
     except BaseException:
-        _abandon(job)
+        abandon(job)
         raise
+    if job.hold is not None:
+        job.hold.close()
     if job.error is not None:
         try:
             raise job.error
@@ -141,9 +149,11 @@ def check_room() -> None:
         )
 
 
-def _abandon(job: Job) -> None:
+def abandon(job: Job) -> None:
     job.abandoned = True
     job.scope.expire()
+    if job.hold is not None:
+        job.hold.close()
     _strays.add(job)
     if job.finished:
         _strays.discard(job)

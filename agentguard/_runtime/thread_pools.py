@@ -31,9 +31,10 @@ def hook(lend: Lend) -> None:
         give_back = context.run(lend) if settings.thread_pools and _shares_memory(type(pool)) else None
         if give_back is None:
             return plain_submit(pool, function, *args, **kwargs)
-        ours = {variable: value for variable, value in context.items() if variable.name.startswith(_OURS)}
         try:
-            future = plain_submit(pool, _call_with, ours, functools.partial(function, *args, **kwargs))
+            future = plain_submit(
+                pool, _call_with, our_variables(context), functools.partial(function, *args, **kwargs)
+            )
         except BaseException:
             give_back()
             raise
@@ -42,6 +43,10 @@ def hook(lend: Lend) -> None:
 
     functools.update_wrapper(submit, plain_submit)
     ThreadPoolExecutor.submit = submit  # type: ignore[method-assign, assignment]
+
+
+def our_variables(context: contextvars.Context) -> dict[contextvars.ContextVar[Any], object]:
+    return {variable: value for variable, value in context.items() if variable.name.startswith(_OURS)}
 
 
 def _shares_memory(pool: type) -> bool:

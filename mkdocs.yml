@@ -1,0 +1,24 @@
+site_name: agentguard
+site_description: Make an AI agent finish on time, with the best answer it has, and never lose or repeat finished work.
+strict: true
+theme:
+  name: mkdocs
+  highlightjs: false  # It would be fetched from another site.
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [., plugins]
+          options:
+            heading_level: 3
+            separate_signature: true
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+            merge_init_into_class: true
+            members_order: source
+            filters: ["!^_"]
