@@ -40,7 +40,7 @@ from agentguard._budgets.api import (
 )
 from agentguard._budgets.environment import inherit
 from agentguard._budgets.handle import Budget
-from agentguard._predictor.limits import learned
+from agentguard._learning.limit import learned
 from agentguard._telemetry.events import subscribe
 
 if TYPE_CHECKING:
