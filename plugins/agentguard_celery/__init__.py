@@ -4,6 +4,6 @@ from agentguard import needs_extra
 
 with needs_extra("celery"):
     from agentguard_celery.guard import Guard
-    from agentguard_celery.replies import RemoteError
+    from agentguard_celery.messages import RemoteError
 
 __all__ = ["Guard", "RemoteError"]

@@ -5,6 +5,8 @@ import math
 import time
 from typing import Any
 
+from agentguard_celery.messages import header
+
 DEADLINE = "agentguard_deadline"
 SECONDS = "agentguard_seconds"
 MEASURE_EVERY = 300.0
@@ -41,8 +43,17 @@ def stamp(seconds: float, clock: BrokerClock) -> dict[str, float]:
 
 
 def time_left(request: Any, clock: BrokerClock, skew: float) -> float | None:
-    deadline, seconds = (getattr(request, name, None) for name in (DEADLINE, SECONDS))
+    deadline, seconds = header(request, DEADLINE), header(request, SECONDS)
     if not (isinstance(deadline, int | float) and isinstance(seconds, int | float)):
         return None
     # Never more than the caller had, however far behind our clock is.
     return max(0.0, min(seconds, deadline + skew - clock.now()))
+
+
+def ahead_of_time_limit(task: Any) -> float:
+    """The seconds after which a task stops itself, so that it can clean up before ``time_limit`` kills it."""
+    hard = task.request.time_limit or task.time_limit
+    if not hard:
+        return math.inf
+    soft = task.request.soft_time_limit or task.soft_time_limit or 0
+    return float(hard - min(1.0, hard / 10, max(0, hard - soft) / 2))

@@ -1,6 +1,6 @@
-"""The publishing side and the worker's side of a guarded task."""
+"""``Guard``: declares tasks, and puts the sender's deadline and trace on each message."""
 
-import asyncio
+import functools
 import inspect
 import math
 from collections.abc import Callable, Coroutine
@@ -11,22 +11,25 @@ from celery import signals
 
 import agentguard as ag
 from agentguard.budgets import current_budget
-from agentguard.runs import Run
 from agentguard.stores import Store, open_store
 from agentguard.stores.codec import KnownTypes
-from agentguard.telemetry import continue_trace, flush_traces, trace_headers
-from agentguard_celery import deadlines, replies
-from agentguard_celery.remote import RUN_ID, remote_step
+from agentguard.telemetry import flush_traces, trace_headers
+from agentguard_celery import deadlines, messages
+from agentguard_celery.delivery import Settings
+from agentguard_celery.remote import remote_step
+from agentguard_celery.task import GuardedTask, as_plain_function
 
-TRACE = "agentguard_trace"
-LOCK_POLL = 0.5
+_REDELIVERY = ("acks_late", "reject_on_worker_lost")
 
 
 class Guard:
-    """Make the tasks of ``app`` that are declared with ``@guard.task`` continue their caller's budget and trace.
+    """Makes the tasks that are declared with ``@guard.task`` continue their caller's budget and trace, and resume.
 
-    ``store`` must be one that all workers share. ``lease`` is how long a dead worker's task stays locked. ``skew``
-    is how far a worker's clock may be ahead of a caller's; it is not needed with a Redis broker.
+    Args:
+        app: The Celery app.
+        store: A store that all workers and callers share, or its URL. ``None`` means the default store.
+        lease: The seconds for which a dead worker's task stays locked.
+        skew: The seconds by which a worker's clock may be ahead of a caller's. A Redis broker needs none.
     """
 
     def __init__(self, app: Any, *, store: str | Store | None = None, lease: float = 15, skew: float = 0) -> None:
@@ -34,90 +37,78 @@ class Guard:
             raise ValueError(f"skew must be zero or more seconds, not {skew!r}")
         ag.resumable("check", store=store, lease=lease)  # Refuses bad options now, not in a worker.
         self.app = app
-        self._store, self._lease, self._skew = store, lease, skew
-        self._clock = deadlines.BrokerClock(app)
-        self._types: dict[str, KnownTypes] = {}
+        self._settings = Settings(store, lease, skew, deadlines.BrokerClock(app))
         self._remotes: dict[str, Any] = {}
-        guard = self
-
-        class GuardedTask(app.Task):  # type: ignore[misc]
-            def __call__(self, *args: Any, **kwargs: Any) -> Any:
-                if self.request.called_directly:
-                    return self.run(*args, **kwargs)
-                return guard._work(self, args, kwargs)
-
-        self._base = GuardedTask
         signals.before_task_publish.connect(self._stamp, weak=False)
         signals.worker_process_shutdown.connect(_flush, weak=False)
 
     def task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-        """Declare a task, like ``@app.task``. An async function or a step runs inside a resumable run."""
+        """Declare a task, like ``@app.task``. An async function or a step runs inside a resumable run.
+
+        Args:
+            function: A plain function, an async function or a step.
+            **options: Any options of ``@app.task``.
+
+        Returns:
+            The Celery task, or a decorator if there is no ``function``.
+        """
         if function is None:
             return lambda function: self.task(function, **options)
+        if not callable(function):
+            raise TypeError(f"@guard.task takes its options by name, such as task(name=...), not {function!r}")
+        if inspect.isasyncgenfunction(function):
+            raise TypeError("a task must return its result, so it cannot be an async generator")
+        base = options.pop("base", None) or self.app.Task
+        members = {
+            "guard_settings": self._settings,
+            "guarded_function": staticmethod(function),
+            "guarded_types": staticmethod(functools.cache(lambda: KnownTypes.of(inspect.unwrap(function)))),
+            "takes_task": bool(options.get("bind")),
+        }
+        run = function
         if inspect.iscoroutinefunction(function):
+            run = as_plain_function(function)
             # Safe only where finished work is remembered.
-            options = {"acks_late": True, "reject_on_worker_lost": True, **options}
-        task = self.app.task(function, base=self._base, **options)
-        self._types[task.name] = KnownTypes.of(inspect.unwrap(function))
-        return task
+            members |= {name: True for name in _REDELIVERY if not _is_chosen(base, name)}
+        bases = (GuardedTask,) if issubclass(GuardedTask, base) else (GuardedTask, base)
+        return self.app.task(run, base=type(base)("GuardedTask", bases, members), **options)
 
     def remote(self, task: Any) -> "ag.Step[..., Coroutine[Any, Any, Any]]":
-        """A step that runs ``task`` on a worker and returns its result: await it, or give it to ``scan``."""
-        if getattr(task, "name", None) not in self._types or not inspect.iscoroutinefunction(task.run):
+        """Make a step that runs ``task`` on a worker and returns its result.
+
+        Args:
+            task: A step or an async function that was declared with ``@guard.task``.
+
+        Returns:
+            A step with the task's parameters. Await it, or give it to ``scan``.
+
+        Raises:
+            ValueError: If the app has no result backend.
+        """
+        if not inspect.iscoroutinefunction(getattr(task, "guarded_function", None)):
             raise TypeError("remote() needs a step or an async function that was declared with @guard.task")
         if task.name not in self._remotes:
-            self._remotes[task.name] = remote_step(task, self._types[task.name], open_store(self._store))
+            self._remotes[task.name] = remote_step(self.app.tasks[task.name], open_store(self._settings.store))
         return self._remotes[task.name]  # type: ignore[no-any-return]
 
-    def _stamp(self, sender: str, headers: dict[str, Any], **_: Any) -> None:
-        seconds = ag.remaining()
-        trace = trace_headers()
-        if current_budget() is None and celery.current_task:
-            # The next link of a chain is sent after its predecessor's budget has been left.
-            request = celery.current_task.request
-            left = deadlines.time_left(request, self._clock, 0)
-            seconds, trace = math.inf if left is None else left, trace or getattr(request, TRACE, None) or {}
+    def _stamp(self, headers: dict[str, Any], body: Any, **_: Any) -> None:
+        message = body if isinstance(body, dict) else headers  # Celery's first protocol has these in the body.
+        clock, seconds, trace = self._settings.clock, ag.remaining(), trace_headers()
+        request = celery.current_task.request if celery.current_task else None
+        # The next link of a chain is sent after the budget has been left, and a retry may be sent from a shorter one.
+        if request is not None and (current_budget() is None or message.get("id") == request.id):
+            left = deadlines.time_left(request, clock, 0)
+            seconds, trace = math.inf if left is None else left, trace or messages.header(request, messages.TRACE)
+        if message.get("eta"):
+            seconds = math.inf  # It is meant for later, when its sender will not be waiting.
         headers.pop(deadlines.DEADLINE, None)
-        headers.update(deadlines.stamp(seconds, self._clock), **{TRACE: trace})
+        headers.update(deadlines.stamp(seconds, clock), **{messages.TRACE: trace or {}})
 
-    def _work(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        request = task.request
-        scope = ag.budget(deadlines.time_left(request, self._clock, self._skew), name=task.name)
-        with continue_trace(getattr(request, TRACE, None) or {}):
-            if not inspect.iscoroutinefunction(task.run):
-                with scope:
-                    return task.run(*args, **kwargs)
-            if (run_id := getattr(request, RUN_ID, None)) is not None:
-                return asyncio.run(self._answer(task, scope, run_id, args[0]))
-            return asyncio.run(self._resume(task, scope, args, kwargs))
 
-    def _run(self, run_id: str) -> Run:
-        return ag.resumable(run_id, store=self._store, lease=self._lease)
-
-    async def _resume(self, task: Any, scope: ag.Budget, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with scope:
-            while True:
-                entered = False
-                try:
-                    async with self._run(f"celery-{task.request.id}"):
-                        entered = True
-                        return await task.run(*args, **kwargs)
-                except ag.RunLocked:
-                    if entered:
-                        raise
-                # An earlier delivery is still at work, or its worker died and its lease has yet to run out.
-                await asyncio.sleep(LOCK_POLL)
-
-    async def _answer(self, task: Any, scope: ag.Budget, run_id: str, arguments: str) -> dict[str, Any]:
-        types = self._types[task.name]
-        try:
-            args, kwargs = replies.unpack(arguments, types)
-            with scope:
-                async with self._run(run_id) as run:
-                    result = await task.run(*args, **kwargs)
-            return {"result": replies.pack(result, types), "final": run.finished}
-        except Exception as error:
-            return {**replies.describe(error), "expired": scope.expired}
+def _is_chosen(base: type, option: str) -> bool:
+    """Whether a task class of the user's sets the option. Celery fills in those that it has bound to an app."""
+    own = [vars(each) for each in base.__mro__ if not vars(each).get("__bound__")]
+    return any(members.get(option) is not None for members in own)
 
 
 def _flush(**_: Any) -> None:

@@ -1,4 +1,4 @@
-"""Arguments, results and errors of a remote step, in a form that any Celery serializer carries exactly."""
+"""What a caller and a worker send each other, in a form that any Celery serializer carries exactly."""
 
 import base64
 import builtins
@@ -7,16 +7,49 @@ from typing import Any
 import agentguard as ag
 from agentguard.stores.codec import KnownTypes, decode, encode
 
-_OURS = (ag.BudgetExceeded, ag.OutcomeUnknown, ag.CheckpointError, ag.NotPerformed, ag.RunLocked, ag.WorkerDied)
+TRACE = "agentguard_trace"
+RUN_ID = "agentguard_run"
+"""The header that marks a call of ``guard.remote``, and names its run."""
+STOP_KEY = "agentguard_stop"
+
+BEATING = "AGENTGUARD_BEATING"
+DUPLICATE = "AGENTGUARD_DUPLICATE"
+"""Task states: the call has sent a heartbeat; another worker has the same call."""
+
+_OURS = (
+    ag.BudgetExceeded,
+    ag.BreakerOpen,
+    ag.OutcomeUnknown,
+    ag.StoreError,
+    ag.CheckpointError,
+    ag.NotPerformed,
+    ag.RunLocked,
+    ag.WorkerDied,
+)
 _FIELDS = ("path", "reason", "limit", "elapsed", "run_id", "call_id", "step")
 
 
 class RemoteError(ag.AgentGuardError):
-    """A worker raised an error of a class that is neither built in nor agentguard's. ``kind`` is its name."""
+    """A worker raised an error of a class that is neither built in nor agentguard's, or Celery could not run a call.
+
+    Args:
+        message: The error's class name and text.
+        kind: The name of the error's class, such as ``"TimeLimitExceeded"``.
+    """
 
     def __init__(self, message: str, kind: str = "") -> None:
         super().__init__(message)
         self.kind = kind
+
+
+def header(request: Any, name: str) -> Any:
+    """Celery makes headers attributes of the request, except in eager calls and its first message protocol."""
+    return getattr(request, name, None) or (getattr(request, "headers", None) or {}).get(name)
+
+
+def failure_id(task_id: str) -> str:
+    """The result id under which a failed call is described. Its own id holds Celery's record of the failure."""
+    return f"{task_id}-failure"
 
 
 def pack(value: object, types: KnownTypes) -> str:

@@ -1,0 +1,212 @@
+"""The worker's side: one message, from its arrival to its result."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from celery import states
+from celery.app.task import Context
+from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded, TimeLimitExceeded
+
+import agentguard as ag
+from agentguard.budgets import NOTHING, on_heartbeat
+from agentguard.stores import Store, open_store
+from agentguard.telemetry import continue_trace
+from agentguard_celery import deadlines, messages
+from agentguard_celery.messages import header
+from agentguard_celery.stops import Stops
+from agentguard_celery.worker_loop import Job, current_task
+
+LOCK_POLL = 0.1
+STOP_POLL = 0.2
+
+current_delivery: ContextVar["Delivery | None"] = ContextVar("agentguard_celery.delivery", default=None)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a ``Guard`` gives to each of its tasks."""
+
+    store: str | Store | None
+    lease: float
+    skew: float
+    clock: deadlines.BrokerClock
+
+
+class Delivery:
+    """An ordinary call of a task, such as one by ``delay()``."""
+
+    waits_for_run = True
+
+    def __init__(self, task: Any, run_id: str, sent_as: Any) -> None:
+        """``sent_as`` is the request that carries the caller's deadline and trace."""
+        self.task, self.request = task, task.request
+        self.run_id = run_id
+        self.settings: Settings = task.guard_settings
+        self.started = False
+        self.finished = False
+        left = deadlines.time_left(sent_as, self.settings.clock, self.settings.skew)
+        self.budget = ag.budget(left, name=task.name)
+        self._trace = header(sent_as, messages.TRACE) or {}
+
+    def serve(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """``call`` leads through Celery's own wrappers, such as that of ``autoretry_for``, to ``run_body``."""
+        with self._as_current(), continue_trace(self._trace), self.budget:
+            return call(*args, **kwargs)
+
+    @contextmanager
+    def _as_current(self) -> Iterator[None]:
+        delivery, task = current_delivery.set(self), current_task.set(self.task)
+        try:
+            yield
+        finally:
+            current_task.reset(task)
+            current_delivery.reset(delivery)
+
+    def run_body(self, body: Callable[[], Any]) -> Any:
+        self.started, self.request = True, self.task.request
+        return self._wait(Job(lambda: self._within_limits(body)))
+
+    def _wait(self, job: Job[Any]) -> Any:
+        return job.run()
+
+    async def _within_limits(self, body: Callable[[], Any]) -> Any:
+        # Also with no time limit: the delivery's budget was entered in another thread, and cancels nothing here.
+        limit = ag.budget(deadlines.ahead_of_time_limit(self.task))
+        try:
+            with limit:
+                return await self._in_run(body)
+        except ag.BudgetExceeded as error:
+            if limit.expired and not self.budget.expired:
+                raise TimeLimitExceeded(self.request.time_limit or self.task.time_limit) from error
+            raise
+
+    async def _in_run(self, body: Callable[[], Any]) -> Any:
+        while True:
+            entered = False
+            try:
+                async with ag.resumable(self.run_id, store=self.settings.store, lease=self.settings.lease) as run:
+                    entered = True
+                    result = await body()
+                self.finished = run.finished
+                return result
+            except ag.RunLocked:
+                if entered:
+                    raise
+                if not self.waits_for_run:
+                    raise _Duplicate from None
+            # An earlier delivery is still at work, or its worker died and its lease has yet to run out.
+            await asyncio.sleep(LOCK_POLL)
+
+
+class _Duplicate(Ignore):  # type: ignore[misc]
+    """Another worker has this call, and will answer it."""
+
+
+class _Stopped(Ignore):  # type: ignore[misc]
+    """The caller no longer waits for this call."""
+
+
+class RemoteDelivery(Delivery):
+    """A call by ``guard.remote``: its caller hears its heartbeats, can stop it, and gets exact values."""
+
+    result: Any = None
+
+    def __init__(self, task: Any, run_id: str) -> None:
+        super().__init__(task, run_id, task.request)
+        # A retry is sent while the try before it still holds the run.
+        self.waits_for_run = bool(self.request.retries)
+        self._stops = Stops(open_store(self.settings.store))
+        self._looked_at = -math.inf
+        self._stopped = False
+        self._latest: list[Any] = [None, None, NOTHING]
+        self._beats = self._beats_sent = 0
+
+    def serve(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        request, types = self.request, self.task.guarded_types()
+        try:
+            if not request.is_eager:
+                args, kwargs = request.args, request.kwargs = messages.unpack(args[0], types)
+                if self._is_stopped():
+                    raise _Stopped
+            with on_heartbeat(self._note_beat):
+                request.agentguard_result = super().serve(call, args, kwargs)
+            return {"result": messages.pack(self.result, types), "final": self.finished, **self._news()}
+        except _Duplicate:
+            self._publish(request.id, None, messages.DUPLICATE)
+            raise
+        except (_Stopped, Retry):
+            raise
+        except Exception as error:
+            if isinstance(error, Reject) and error.requeue:
+                raise
+            reply = {**messages.describe(error), "expired": self.budget.expired, **self._news()}
+            if request.is_eager:
+                return reply
+            if isinstance(error, Ignore | Reject):  # Celery records neither, and the caller would wait for ever.
+                self._publish(request.id, reply, states.SUCCESS)
+            else:
+                self._publish(messages.failure_id(request.id), reply, states.SUCCESS)
+            raise
+
+    def _wait(self, job: Job[Any]) -> Any:
+        try:
+            self.result = job.run(None if self.request.is_eager else lambda: self._keep_in_touch(job))
+        except asyncio.CancelledError:
+            if self._stopped:
+                raise _Stopped from None
+            raise
+        return self.result
+
+    def _keep_in_touch(self, job: Job[Any]) -> None:
+        if self._stopped:
+            return
+        if self._is_stopped():
+            job.cancel()
+        elif self._beats != self._beats_sent:
+            self._beats_sent = self._beats
+            with _unless_it_fails("a heartbeat could not be sent to the caller"):
+                self._publish(self.request.id, self._news(), messages.BEATING)
+
+    def _is_stopped(self) -> bool:
+        if time.monotonic() - self._looked_at >= STOP_POLL:
+            self._looked_at = time.monotonic()
+            with _unless_it_fails("the store could not say whether the caller still waits"):
+                self._stopped = self._stops.take(header(self.request, messages.STOP_KEY))
+        return self._stopped
+
+    def _note_beat(self, done: float | None, total: float | None, partial: object) -> None:
+        """Called from any thread."""
+        for place, (value, absent) in enumerate([(done, None), (total, None), (partial, NOTHING)]):
+            if value is not absent:
+                self._latest[place] = value
+        self._beats += 1
+
+    def _news(self) -> dict[str, Any]:
+        done, total, partial = self._latest
+        news = {"beats": self._beats, "done": done, "total": total}
+        if partial is not NOTHING:
+            with suppress(ag.CheckpointError):
+                news["partial"] = messages.pack(partial, self.task.guarded_types())
+        return news
+
+    def _publish(self, result_id: str, value: object, state: str) -> None:
+        request = Context(id=result_id, reply_to=self.request.reply_to)
+        self.task.backend.store_result(result_id, value, state, request=request)
+
+
+@contextmanager
+def _unless_it_fails(problem: str) -> Iterator[None]:
+    """The work itself may well succeed, so it goes on."""
+    try:
+        yield
+    except SoftTimeLimitExceeded:
+        raise
+    except Exception as error:
+        logging.getLogger("agentguard").warning("%s: %s", problem, type(error).__name__)
