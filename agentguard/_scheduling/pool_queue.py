@@ -1,73 +1,145 @@
-"""Those who hold or wait for a pool's slots, and the line that they wait in."""
+"""Those who hold or wait for a pool's slots, and the order in which they wait."""
 
+from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 from math import log2
 
 from agentguard._runtime.loop import Flag, Loop
 
+HIGH, NORMAL, LOW = range(3)
 _CLASSES_PER_DOUBLING = 2
 """Work of about the same length keeps its order of arrival, whatever the predictions do meanwhile."""
+
+
+def kind_of(priority: int) -> int:
+    return HIGH if priority > 0 else LOW if priority < 0 else NORMAL
 
 
 class Ticket:
     """One request for a slot, from its wait to its release."""
 
     expected = 0.0
-    order: tuple[int, int, int]
+    order: int
+    """Its length class, then its place of arrival, as one number: the garbage collector has no need to visit it."""
     flag: Flag
     granted: float | None = None
+    starting = False
+    """Whether it counts against the rate, and has yet to resume."""
     released = False
     aged = False
     """Whether it was served out of turn, for having waited long."""
+    error: Exception | None = None
+    """Why it was woken without a slot."""
     lender: "Ticket | None" = None
     """The holder, around it on the same pool, whose slot it waits for or uses."""
     borrower: "Ticket | None" = None
-    inside: "Line | None" = None
+    inside: "WaitingRoom | None" = None
     """Those inside it that wait."""
 
-    def __init__(self, pool: object, priority: int, loop: Loop, outer: "Ticket | None") -> None:
-        self.pool, self.priority, self.loop = pool, priority, loop
+    def __init__(self, slots: object, priority: int, tenant: str | None, loop: Loop, outer: "Ticket | None") -> None:
+        self.slots, self.priority, self.tenant, self.loop = slots, priority, tenant, loop
+        self.kind = kind_of(priority)
         self.outer = outer
         """What its caller held, of any pool."""
         self.arrived = loop.now()
 
+    @property
+    def waited(self) -> float:
+        return (self.loop.now() if self.granted is None else self.granted) - self.arrived
+
     def queue_as(self, expected: float, number: int) -> None:
         self.expected, self.flag = expected, self.loop.flag()
-        self.order = -self.priority, round(_CLASSES_PER_DOUBLING * log2(max(expected, 1e-4))), number
+        self.order = (round(_CLASSES_PER_DOUBLING * log2(max(expected, 1e-4))) << 48) + number
 
     def holder_around(self) -> "Ticket | None":
         ticket = self.outer
-        while ticket is not None and (ticket.released or ticket.pool is not self.pool):
+        while ticket is not None and (ticket.released or ticket.slots is not self.slots):
             ticket = ticket.outer
         return ticket
 
 
 class Line:
-    """Waiters by priority and length, and by arrival. One that leaves is only crossed out, which costs nothing."""
+    """The waiters of one priority and one tenant. One that leaves is only crossed out, which costs nothing."""
+
+    def __init__(self) -> None:
+        self.tickets: OrderedDict[int, Ticket] = OrderedDict()
+        self.has_had_turn = False
+        self._heap: list[int] = []
+
+    def add(self, ticket: Ticket) -> None:
+        self.tickets[ticket.order] = ticket
+        heappush(self._heap, ticket.order)
+
+    def remove(self, ticket: Ticket) -> None:
+        del self.tickets[ticket.order]
+        if len(self._heap) > 2 * len(self.tickets):
+            self._heap = list(self.tickets)
+            heapify(self._heap)
+
+    def shortest(self) -> Ticket:
+        while self._heap[0] not in self.tickets:
+            heappop(self._heap)
+        return self.tickets[self._heap[0]]
+
+    def oldest(self) -> Ticket:
+        return next(iter(self.tickets.values()))
+
+
+class WaitingRoom:
+    """Waiters by priority, then by their tenant's turn, then by length."""
 
     def __init__(self) -> None:
         self.by_arrival: OrderedDict[Ticket, None] = OrderedDict()
         self.seconds = 0.0
         """How long they are expected to take, in all."""
-        self._heap: list[tuple[tuple[int, int, int], Ticket]] = []
+        self._priorities: list[int] = []
+        self._turns: dict[int, OrderedDict[str | None, Line]] = {}
 
     def add(self, ticket: Ticket) -> None:
         self.by_arrival[ticket] = None
         self.seconds += ticket.expected
-        heappush(self._heap, (ticket.order, ticket))
+        if (turns := self._turns.get(ticket.priority)) is None:
+            turns = self._turns[ticket.priority] = OrderedDict()
+            insort(self._priorities, ticket.priority)
+        if (line := turns.get(ticket.tenant)) is None:
+            line = turns[ticket.tenant] = Line()
+        line.add(ticket)
 
     def remove(self, ticket: Ticket) -> None:
         del self.by_arrival[ticket]
         self.seconds = self.seconds - ticket.expected if self.by_arrival else 0.0
-        if len(self._heap) > 2 * len(self.by_arrival):
-            self._heap = [(each.order, each) for each in self.by_arrival]
-            heapify(self._heap)
+        turns = self._turns[ticket.priority]
+        line = turns[ticket.tenant]
+        line.remove(ticket)
+        if not line.tickets:
+            del turns[ticket.tenant]
+            if not turns:
+                del self._turns[ticket.priority], self._priorities[bisect_left(self._priorities, ticket.priority)]
 
-    def best(self) -> Ticket:
-        while self._heap[0][1] not in self.by_arrival:
-            heappop(self._heap)
-        return self._heap[0][1]
+    def next_line(self) -> Line:
+        """The line whose turn it is. The one served last goes to the back only now, behind those who came since."""
+        turns = self._turns[self._priorities[-1]]
+        tenant, line = next(iter(turns.items()))
+        if line.has_had_turn and len(turns) > 1:
+            line.has_had_turn = False
+            turns.move_to_end(tenant)
+            return next(iter(turns.values()))
+        return line
+
+    def take_turn(self, priority: int, tenant: str | None) -> Line | None:
+        """Send a tenant to the back, and return its line if it has one."""
+        if (line := self.line_of(priority, tenant)) is not None:
+            self._turns[priority].move_to_end(tenant)
+        return line
+
+    def line_of(self, priority: int, tenant: str | None) -> Line | None:
+        return self._turns[priority].get(tenant) if priority in self._turns else None
+
+    def lines(self) -> Iterator[Line]:
+        for priority in reversed(self._priorities):
+            yield from self._turns[priority].values()
 
     def oldest(self) -> Ticket:
         return next(iter(self.by_arrival))
