@@ -5,16 +5,25 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 from math import log2
+from typing import Protocol
 
 from agentguard._runtime.loop import Flag, Loop
 
 HIGH, NORMAL, LOW = range(3)
 _CLASSES_PER_DOUBLING = 2
 """Work of about the same length keeps its order of arrival, whatever the predictions do meanwhile."""
+_PLACES = 2**48
 
 
 def kind_of(priority: int) -> int:
     return HIGH if priority > 0 else LOW if priority < 0 else NORMAL
+
+
+class TicketOffice(Protocol):
+    """Whatever a ticket was asked of."""
+
+    def note_start(self, ticket: "Ticket") -> None: ...
+    def release(self, ticket: "Ticket") -> None: ...
 
 
 class Ticket:
@@ -38,7 +47,7 @@ class Ticket:
     inside: "WaitingRoom | None" = None
     """Those inside it that wait."""
 
-    def __init__(self, slots: object, priority: int, tenant: str | None, loop: Loop, outer: "Ticket | None") -> None:
+    def __init__(self, slots: TicketOffice, priority: int, tenant: str | None, loop: Loop, outer: "Ticket | None") -> None:
         self.slots, self.priority, self.tenant, self.loop = slots, priority, tenant, loop
         self.kind = kind_of(priority)
         self.outer = outer
@@ -49,9 +58,14 @@ class Ticket:
     def waited(self) -> float:
         return (self.loop.now() if self.granted is None else self.granted) - self.arrived
 
+    @property
+    def number(self) -> int:
+        """Its place of arrival."""
+        return self.order % _PLACES
+
     def queue_as(self, expected: float, number: int) -> None:
         self.expected, self.flag = expected, self.loop.flag()
-        self.order = (round(_CLASSES_PER_DOUBLING * log2(max(expected, 1e-4))) << 48) + number
+        self.order = (round(_CLASSES_PER_DOUBLING * log2(expected if expected > 1e-4 else 1e-4)) * _PLACES) + number
 
     def holder_around(self) -> "Ticket | None":
         ticket = self.outer

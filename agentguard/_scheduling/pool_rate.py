@@ -27,6 +27,10 @@ class StartRate:
     def note_start(self) -> None:
         self._expiries.append(self._now() + self.seconds)
 
+    def seconds_for(self, calls: int) -> float:
+        """About how long a call would wait behind this many others."""
+        return max(0, calls + len(self._expiries) + self.starting + 1 - self.calls) * self.seconds / self.calls
+
     def delay(self) -> float:
         """The seconds until another call may start."""
         now, expiries = self._now(), self._expiries

@@ -20,6 +20,7 @@ WANTS_LAPSE = 2.0
 """Seconds of silence after which no slot is kept free for a process's waiters."""
 RECOVERY = 3.0
 """Seconds that holders get to report again after the store was away."""
+LONGEST_OUTAGE = 600.0
 AGED_AFTER = 3
 """Grants in the usual order between two to those who have waited long."""
 _RATE_STEPS = 128
@@ -57,6 +58,7 @@ class Claim:
     """Calls that have a lent slot, and wait only for the rate."""
     wants: list[Want] = field(default_factory=list)
     seen: float = field(default=0.0, compare=False)
+    reprieved: bool = False
 
     @property
     def is_waiting(self) -> bool:
@@ -102,8 +104,8 @@ class SharedState:
         # If nobody at all has written of late, it may be the store that was silent.
         is_outage = all(now - claim.seen > LEASE / 2 for claim in self.claims.values())
         for key, claim in list(self.claims.items()):
-            if is_outage:
-                claim.seen = max(claim.seen, now - LEASE + RECOVERY)
+            if is_outage and not claim.reprieved and now - claim.seen < LONGEST_OUTAGE:
+                claim.seen, claim.reprieved = max(claim.seen, now - LEASE + RECOVERY), True
             if now - claim.seen > LEASE or has_died(claim.owner):
                 self.note_starts(self.claims.pop(key), claim.starting, now)
         self.starts = [pair for pair in self.starts if pair[0] > now]

@@ -135,8 +135,8 @@ class RemoteDelivery(Delivery):
                 args, kwargs = request.args, request.kwargs = messages.unpack(args[0], types)
                 if self._is_stopped():
                     raise _Stopped
-            with on_heartbeat(self._note_beat):
-                request.agentguard_result = super().serve(call, args, kwargs)
+            on_heartbeat(self.budget, self._note_beat)
+            request.agentguard_result = super().serve(call, args, kwargs)
             return {"result": messages.pack(self.result, types), "final": self.finished, **self._news()}
         except _Duplicate:
             self._publish(request.id, None, messages.DUPLICATE)

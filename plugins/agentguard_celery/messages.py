@@ -23,10 +23,12 @@ _OURS = (
     ag.StoreError,
     ag.CheckpointError,
     ag.NotPerformed,
+    ag.RunCancelled,
     ag.RunLocked,
+    ag.SpendExceeded,
     ag.WorkerDied,
 )
-_FIELDS = ("path", "reason", "limit", "elapsed", "run_id", "call_id", "step")
+_FIELDS = ("path", "reason", "limit", "elapsed", "run_id", "call_id", "step", "unit", "spent")
 
 
 class RemoteError(ag.AgentGuardError):

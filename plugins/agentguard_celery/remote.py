@@ -17,7 +17,8 @@ from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 
 import agentguard as ag
-from agentguard.budgets import NOTHING, degrade, options_of
+from agentguard.budgets import NOTHING, mark_provisional
+from agentguard.steps import options_of
 from agentguard.stores import Store
 from agentguard_celery import messages
 from agentguard_celery.stops import Stops
@@ -44,7 +45,7 @@ def remote_step(task: Any, store: Store) -> Any:
                 await anyio.sleep(left + OWN_DEADLINE)  # Let the budget that owns the deadline say so.
             raise messages.rebuild(reply)
         if not reply["final"]:
-            degrade()
+            mark_provisional()
         return messages.unpack(reply["result"], task.guarded_types())
 
     function = inspect.unwrap(task.guarded_function)

@@ -26,7 +26,7 @@ class Relay:
         self.budget, self.report = budget, report
         on_heartbeat(budget, self._note)
 
-    def _note(self, done: float | None, total: float | None) -> None:
+    def _note(self, done: float | None, total: float | None, partial: object) -> None:
         """Called from any thread."""
         if done is not None:
             self.done = done
