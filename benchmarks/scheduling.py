@@ -261,21 +261,6 @@ async def big_plan(count, *, chain, in_run=False):
             await seconds_of(plan.run(slots=8))
 
 
-async def crowd(count, *, leave, peer=False):
-    rng, slots = random.Random(5), asyncio.Semaphore(count if leave else 8) if peer else Pool(8)
-
-    async def use():
-        async with slots if peer else slots.slot(priority=rng.randint(0, 2), expected=rng.uniform(1, 100)):
-            await asyncio.sleep(10)
-
-    tasks = [asyncio.create_task(use()) for _ in range(count)]
-    await asyncio.sleep(1)
-    if leave:
-        for task in rng.sample(tasks, count):
-            task.cancel()
-    await asyncio.wait(tasks)
-
-
 async def cpu_seconds(work, count):
     """In all, and without the garbage collector, whose full passes only a large heap sets off."""
     await work(50)
@@ -295,10 +280,6 @@ def scale(_):
         ("plan, a chain", functools.partial(big_plan, chain=True), 10_000),
         ("plan, random", functools.partial(big_plan, chain=False), 10_000),
         ("plan, random, in a run", functools.partial(big_plan, chain=False, in_run=True), 10_000),
-        ("pool, all served", functools.partial(crowd, leave=False), 100_000),
-        ("pool, all cancelled", functools.partial(crowd, leave=True), 100_000),
-        ("asyncio.Semaphore, all served", functools.partial(crowd, leave=False, peer=True), 100_000),
-        ("tasks that queue for nothing, all cancelled", functools.partial(crowd, leave=True, peer=True), 100_000),
     ):
         large, small = (min(virtually(cpu_seconds, work, size) for _ in range(2)) for size in (count, count // 10))
         ratios = (f"{big / little:.1f}" for big, little in zip(large, small, strict=True))

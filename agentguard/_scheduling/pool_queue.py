@@ -47,7 +47,9 @@ class Ticket:
     inside: "WaitingRoom | None" = None
     """Those inside it that wait."""
 
-    def __init__(self, slots: TicketOffice, priority: int, tenant: str | None, loop: Loop, outer: "Ticket | None") -> None:
+    def __init__(
+        self, slots: TicketOffice, priority: int, tenant: str | None, loop: Loop, outer: "Ticket | None"
+    ) -> None:
         self.slots, self.priority, self.tenant, self.loop = slots, priority, tenant, loop
         self.kind = kind_of(priority)
         self.outer = outer

@@ -33,6 +33,8 @@ class LocalSlots:
         self._numbers = itertools.count()
         self._owed = 0.0
         """The slot time that goes to the usual order before the next aged waiter is served."""
+        self._least_cost = 0.0 if rate is None else slots * rate[1] / rate[0]
+        """The slot time that a call takes from the others, however short it is."""
         self._releases = 0
         self._reported_depth = -1.0
         self._lenders: dict[Ticket, None] = {}
@@ -123,7 +125,7 @@ class LocalSlots:
             if oldest is not ticket and oldest.waited >= self.ageing:
                 # Charged in advance, or every slot could go to the aged before the first of them ends.
                 oldest.aged = True
-                self._owed += _price(oldest.expected)
+                self._owed += _price(max(oldest.expected, self._least_cost))
                 return oldest
         line.has_had_turn = True
         return ticket
@@ -196,7 +198,9 @@ class LocalSlots:
     def _account(self, ticket: Ticket) -> None:
         assert ticket.granted is not None
         held = ticket.loop.now() - ticket.granted
-        self._owed = max(0.0, self._owed + (_price(held - ticket.expected) if ticket.aged else -held))
+        cost = held if held > self._least_cost else self._least_cost
+        owed = self._owed + (_price(cost - max(ticket.expected, self._least_cost)) if ticket.aged else -cost)
+        self._owed = owed if owed > 0 else 0.0
         self._releases += 1
         self.usual += (held - self.usual) / min(self._releases, _MEMORY)
 

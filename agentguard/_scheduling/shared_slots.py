@@ -9,7 +9,7 @@ from math import inf
 
 from agentguard._base.errors import CheckpointError
 from agentguard._base.logs import log_once
-from agentguard._runs.leases import has_died, this_process
+from agentguard._runtime.owners import has_died, this_process
 from agentguard._runtime.process import ExitStage, on_exit, start_thread
 from agentguard._scheduling.pool_queue import HIGH, LOW, NORMAL, Ticket, kind_of
 from agentguard._scheduling.pool_rate import StartRate
@@ -36,7 +36,13 @@ class SharedSlots(LocalSlots):
     """Callers never touch the store. They ring the alarm, whose thread exchanges claims with it and then serves."""
 
     def __init__(
-        self, slots: int, open_slots: int, ageing: float, rate: tuple[int, float] | None, name: str, limits: SharedLimits
+        self,
+        slots: int,
+        open_slots: int,
+        ageing: float,
+        rate: tuple[int, float] | None,
+        name: str,
+        limits: SharedLimits,
     ) -> None:
         super().__init__(slots, open_slots, ageing, rate)
         self._name, self._limits = name, limits
@@ -175,8 +181,12 @@ class SharedSlots(LocalSlots):
         return False
 
     def _warn_of_mismatch(self, state: SharedState, mine: Claim) -> None:
-        if any((each.slots, each.open, each.rate) != (mine.slots, mine.open, mine.rate) for each in state.claims.values()):
-            log_once(f"processes give pool {self._name!r} different limits: the fewest slots count, and each one's rate")
+        if any(
+            (each.slots, each.open, each.rate) != (mine.slots, mine.open, mine.rate) for each in state.claims.values()
+        ):
+            log_once(
+                f"processes give pool {self._name!r} different limits: the fewest slots count, and each one's rate"
+            )
 
     def _finish(self) -> None:
         """Other machines would wait out the lease of a slot that was released just before the exit."""

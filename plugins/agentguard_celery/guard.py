@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 import math
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -18,6 +19,7 @@ from agentguard_celery import deadlines, messages
 from agentguard_celery.delivery import Settings
 from agentguard_celery.remote import remote_step
 from agentguard_celery.task import GuardedTask, as_plain_function
+from agentguard_celery.worker_loop import why_no_loop
 
 _REDELIVERY = ("acks_late", "reject_on_worker_lost")
 
@@ -40,6 +42,7 @@ class Guard:
         self._settings = Settings(store, lease, skew, deadlines.BrokerClock(app))
         self._remotes: dict[str, Any] = {}
         signals.before_task_publish.connect(self._stamp, weak=False)
+        signals.worker_ready.connect(_warn_of_pool)
         signals.worker_process_shutdown.connect(_flush, weak=False)
 
     def task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
@@ -109,6 +112,13 @@ def _is_chosen(base: type, option: str) -> bool:
     """Whether a task class of the user's sets the option. Celery fills in those that it has bound to an app."""
     own = [vars(each) for each in base.__mro__ if not vars(each).get("__bound__")]
     return any(members.get(option) is not None for members in own)
+
+
+def _warn_of_pool(sender: Any, **_: Any) -> None:
+    """The worker goes on, since it may be meant for other queues."""
+    functions = (getattr(task, "guarded_function", None) for task in sender.app.tasks.values())
+    if (problem := why_no_loop()) and any(map(inspect.iscoroutinefunction, functions)):
+        logging.getLogger("agentguard").error(problem)
 
 
 def _flush(**_: Any) -> None:

@@ -10,7 +10,7 @@ import celery
 from celery.app.task import Context
 from celery.worker.request import Request
 
-from agentguard.stores.codec import KnownTypes
+from agentguard.stores.codec import KnownTypes, register_type
 from agentguard_celery import messages
 from agentguard_celery.delivery import Delivery, RemoteDelivery, Settings, current_delivery
 from agentguard_celery.messages import header
@@ -25,6 +25,12 @@ class GuardedTask(celery.Task):  # type: ignore[misc]
     guarded_function: Callable[..., Any]
     guarded_types: Callable[[], KnownTypes]
     takes_task: bool
+
+    @classmethod
+    def on_bound(cls, app: Any) -> None:
+        super().on_bound(app)
+        if cls.takes_task and cls.name:  # The task is then an argument of a step, which a run must identify.
+            register_type(cls, encode=lambda task: task.name, decode=lambda name: app.tasks[name])
 
     @property
     def request(self) -> Any:

@@ -10,8 +10,9 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from celery._state import _task_stack
-from celery.exceptions import SoftTimeLimitExceeded
+from celery.exceptions import ImproperlyConfigured, SoftTimeLimitExceeded
 from celery.local import Proxy
+from kombu.utils.compat import detect_environment
 
 T = TypeVar("T")
 
@@ -19,6 +20,13 @@ TICK = 0.1
 CLEAN_UP_SECONDS = 5.0
 
 current_task: contextvars.ContextVar[Any] = contextvars.ContextVar("agentguard_celery.task", default=None)
+
+
+def why_no_loop() -> str | None:
+    """asyncio knows its running task by thread, so other greenlets of that thread would act in its name."""
+    if (pool := detect_environment()) == "default":
+        return None
+    return f"async tasks and steps cannot run on Celery's {pool} pool: serve them with --pool=threads or prefork"
 
 
 class _LoopThread:
@@ -56,6 +64,8 @@ class Job(Generic[T]):
     """One task's coroutine, as seen from the thread in which Celery called the task."""
 
     def __init__(self, function: Callable[[], Coroutine[Any, Any, T]]) -> None:
+        if problem := why_no_loop():
+            raise ImproperlyConfigured(problem)
         self._function = function
         self._ended = threading.Event()
         self._error: BaseException | None = None

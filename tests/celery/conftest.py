@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from tests.stores.servers import running_redis
+from tests.stores.servers import running_durable_redis
 from tests.support import ROOT
 
 MODULE = "tests.celery.worker_app"
@@ -18,7 +18,8 @@ MODULE = "tests.celery.worker_app"
 
 @pytest.fixture(scope="session")
 def broker_port(program):
-    with running_redis("--appendonly", "yes", executable=program("redis-server")) as port:
+    program("redis-server")
+    with running_durable_redis() as port:
         yield port
 
 
@@ -31,7 +32,7 @@ def deployment(port, folder, backend=None):
     def start_worker(*options, **variables):
         quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat", "-l", "critical"]
         command = [sys.executable, "-m", "celery", "-q", "-A", MODULE, "worker", "-c", "2", "-n", uuid.uuid4().hex]
-        environment = {**os.environ, **settings, "PYTHONPATH": str(ROOT), **variables}
+        environment = {**os.environ, **settings, "PYTHONPATH": str(ROOT), "C_FORCE_ROOT": "1", **variables}
         workers.append(subprocess.Popen([*command, *quiet, *options], env=environment, start_new_session=True))
         return workers[-1]
 

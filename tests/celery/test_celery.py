@@ -45,8 +45,8 @@ def test_a_remote_step_passes_on_errors_and_is_stopped_at_the_deadline(tasks):
         assert caught.value.path == "caller"
 
     asyncio.run(main())
-    eventually(lambda: "stopped" in tasks.log())
-    assert "failure Peculiar('odd')" in tasks.log()
+    eventually(lambda: any(line.startswith("failure BudgetExceeded") for line in tasks.log()))
+    assert {"stopped", "failure Peculiar('odd')"} <= set(tasks.log())
 
 
 def test_a_cancelled_caller_stops_the_worker(tasks):

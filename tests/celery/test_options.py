@@ -2,12 +2,11 @@
 
 import asyncio
 import datetime
-import importlib.util
 import math
 
 import celery
 import pytest
-from celery.exceptions import SoftTimeLimitExceeded, TaskRevokedError, TimeLimitExceeded
+from celery.exceptions import ImproperlyConfigured, SoftTimeLimitExceeded, TaskRevokedError, TimeLimitExceeded
 
 import agentguard as ag
 from agentguard_celery import Guard
@@ -118,12 +117,17 @@ def test_options_of_the_message(tasks):
         tasks.double.apply_async([3], expires=-1).get(60)
 
 
-@pytest.mark.parametrize("pool", ["threads", "gevent", "eventlet"])
-def test_tasks_that_run_at_once_share_one_loop_and_each_has_its_own_request(deploy, pool):
-    if pool != "threads" and importlib.util.find_spec(pool) is None:
-        pytest.skip(f"{pool} is not installed")
+def test_a_green_pool_serves_plain_tasks_and_refuses_async_ones_by_name(deploy):
+    with deploy() as tasks, ag.budget(100):
+        tasks.start_worker("-P", "gevent")
+        assert tasks.look.delay().get(60)[0] < 100
+        with pytest.raises(ImproperlyConfigured, match="gevent pool"):
+            tasks.double.delay(1).get(60)
+
+
+def test_tasks_that_run_at_once_share_one_loop_and_each_has_its_own_request(deploy):
     with deploy() as tasks:
-        tasks.start_worker("-P", pool, "-c", "4")
+        tasks.start_worker("-P", "threads", "-c", "4")
         for sent in [tasks.whoami.delay(0.2) for _ in range(6)]:
             assert sent.get(60) == [sent.id, sent.id, sent.id, 1]
         assert tasks.wait_for_export.delay().get(60) == 2

@@ -4,7 +4,9 @@ import functools
 import gc
 import random
 import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
@@ -12,10 +14,19 @@ import pytest
 import agentguard as ag
 from agentguard._budgets.protocols import Work
 from agentguard._learning import live
+from agentguard._runtime.loop import running_loop
 from agentguard._scheduling.pool_queue import Ticket
 from agentguard.scheduling import Pool
 from tests.scheduling.helpers import nap, timed
-from tests.support import eventually, on_real_backends, on_virtual_backends, run_really, run_virtually, virtual
+from tests.support import (
+    eventually,
+    on_real_backends,
+    on_virtual_backends,
+    run_really,
+    run_script,
+    run_virtually,
+    virtual,
+)
 
 
 async def hold(pool, seconds, label=None, log=None, task=None, **options):
@@ -69,6 +80,83 @@ async def test_the_order_is_learned_and_waiting_is_not_part_of_it():
         await asyncio.gather(hold(pool, 30), slow(5, "slow", log), hold(pool, 1, "quick", log, "quick"))
     assert log == ["quick", "slow"]
     assert [live.forecast(Work(task)).p50 for task in ("quick", "slow")] == pytest.approx([1, 5], rel=0.3)
+
+
+@virtual
+async def test_tenants_of_one_priority_take_turns_whatever_the_length_of_their_work():
+    pool, log = Pool(1), []
+    step = ag.step(nap, pool=pool, tenant=lambda seconds, tenant, log: tenant)
+    big = asyncio.gather(*(step(1, "big", log) for _ in range(6)))
+    await anyio.sleep(1.5)
+    small = [hold(pool, 5, tenant, log, tenant=tenant, expected=5) for tenant in ("a", "b", "a")]
+    await asyncio.gather(big, *small, hold(pool, 1, "urgent", log, tenant="big", priority=1))
+    assert log == ["big", "big", "urgent", "a", "b", "big", "a", "big", "big", "big"]
+
+
+@on_virtual_backends
+def test_a_rate_spaces_the_starts_in_the_order_of_the_queue(backend):
+    pool, starts = Pool(10, rate=(2, 60)), []
+
+    async def call(label, priority):
+        async with pool.slot(priority=priority):
+            starts.append((label, round(anyio.current_time() - began)))
+
+    async def main():
+        nonlocal began
+        began = anyio.current_time()
+        async with anyio.create_task_group() as group:
+            for _ in range(4):
+                group.start_soon(call, "usual", 0)
+            await anyio.sleep(30)
+            assert pool.expected_wait() == 90
+            group.start_soon(call, "urgent", 1)
+
+    for _ in range(2):  # The second loop's clock starts afresh.
+        began = starts.clear()
+        run_virtually(backend, main)
+        assert sorted(starts) == [("urgent", 60), ("usual", 0), ("usual", 0), ("usual", 60), ("usual", 120)]
+
+
+@virtual
+async def test_a_call_on_a_lent_slot_counts_against_the_rate():
+    pool = Pool(1, rate=(1, 10))
+    async with pool.slot():
+        assert (await timed(asyncio.gather(hold(pool, 1), hold(pool, 1))))[1] == pytest.approx(21)
+
+
+def test_a_rate_holds_across_loops_and_outlives_the_loop_that_first_waited_for_it():
+    pool, starts = Pool(8, rate=(2, 0.1)), []
+
+    async def main(calls):
+        with anyio.move_on_after(30 if calls else 0.01):
+            for _ in range(calls or 3):
+                async with pool.slot():
+                    starts.append(time.monotonic())
+
+    run_really("asyncio", functools.partial(main, 0))
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(run_really, ["asyncio", "uvloop", "trio"], [functools.partial(main, 2)] * 3))
+    assert len(starts) >= 8 and starts[-1] - starts[0] > 0.29
+
+
+def test_a_forked_child_has_none_of_its_parents_holders():
+    source = """
+        import asyncio, os, threading
+        from agentguard.scheduling import Pool
+        pool, taken = Pool(1), threading.Event()
+        async def hold(seconds):
+            async with pool.slot():
+                taken.set()
+                await asyncio.sleep(seconds)
+        threading.Thread(target=asyncio.run, args=[hold(600)], daemon=True).start()
+        taken.wait()
+        if os.fork() == 0:
+            asyncio.run(asyncio.wait_for(hold(0), 20))
+            print("served", flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_script(source) == (0, "served\n")
 
 
 @pytest.mark.parametrize("options", [{"expected": 50}, {"expected": 1, "priority": -5}])
@@ -184,7 +272,7 @@ async def test_waiters_that_left_are_let_go_while_the_pool_stays_full():
     holder = asyncio.create_task(hold(pool, 100))
     waiters = [asyncio.create_task(hold(pool, 1)) for _ in range(100)]
     await anyio.sleep(1)
-    left = weakref.WeakSet(each for each in gc.get_objects() if type(each) is Ticket and each.pool is pool)
+    left = weakref.WeakSet(each for each in gc.get_objects() if type(each) is Ticket and each.loop is running_loop())
     assert len(left) == 101
     for waiter in waiters:
         waiter.cancel()
@@ -254,13 +342,14 @@ def test_threads_with_their_own_loops_share_a_pool():
 @on_virtual_backends
 def test_random_use_never_loses_a_slot_or_hangs(backend, seed):
     rng = random.Random(seed)
-    pool = Pool(rng.randint(2, 4), reserved=rng.randint(0, 1), ageing=rng.choice([0, 2, 60]))
+    rate = rng.choice([None, (3, 2)])
+    pool = Pool(rng.randint(2, 4), reserved=rng.randint(0, 1), ageing=rng.choice([0, 2, 60]), rate=rate)
 
     async def use(depth):
         await anyio.sleep(rng.randint(0, 3))
         with anyio.move_on_after(rng.choice([0, 1, 2, 3, 5, None])):  # Whole seconds, so that they tie with grants.
             async with (
-                pool.slot(priority=rng.randint(-1, 1), expected=rng.random()),
+                pool.slot(priority=rng.randint(-1, 1), expected=rng.random(), tenant=rng.choice("abc")),
                 anyio.create_task_group() as inner,
             ):
                 assert 0 < pool.in_use <= pool.slots
@@ -280,10 +369,18 @@ def test_random_use_never_loses_a_slot_or_hangs(backend, seed):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"slots": 0}, "slots"), ({"slots": 2, "reserved": 2}, "reserved"), ({"slots": 1, "ageing": -1}, "ageing")],
+    [
+        ({"slots": 0}, "slots"),
+        ({"slots": 2, "reserved": 2}, "reserved"),
+        ({"slots": 1, "ageing": -1}, "ageing"),
+        ({"slots": 1, "rate": (0, 1)}, "rate's calls"),
+        ({"slots": 1, "rate": (1, float("nan"))}, "rate's seconds"),
+        ({"slots": 1, "rate": 5}, "rate must be a pair"),
+        ({"slots": 1, "store": "memory://"}, "needs a name"),
+    ],
 )
 def test_a_bad_option_is_refused_at_once(options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         Pool(**options)
 
 
