@@ -106,7 +106,7 @@ def shared():
         urls = {
             "SQLite": f"sqlite:///{folder}/pools.db",
             "Redis": f"redis://127.0.0.1:{redis}/0",
-            "PostgreSQL": f"postgresql://postgres@127.0.0.1:{postgres}/postgres",
+            "PostgreSQL": postgres.url,
         }
         for name, url in urls.items():
             with multiprocessing.get_context("spawn").Pool(8) as processes:
