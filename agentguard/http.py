@@ -2,5 +2,6 @@
 
 from agentguard._http.client import budget_hidden, guard
 from agentguard._http.middleware import BudgetMiddleware
+from agentguard._http.wsgi import WSGIBudgetMiddleware
 
-__all__ = ["BudgetMiddleware", "budget_hidden", "guard"]
+__all__ = ["BudgetMiddleware", "WSGIBudgetMiddleware", "budget_hidden", "guard"]

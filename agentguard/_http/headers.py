@@ -1,15 +1,20 @@
-"""The headers that carry time, written and read."""
+"""The headers that carry time and traces, written and read."""
 
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+
+from agentguard._base import checks
 
 TIMEOUT = "agentguard-timeout-ms"
 SHOULD_RETRY = "x-should-retry"
 NO_TIME_TO_RETRY = "agentguard-no-time-to-retry"
 """On a response whose ``x-should-retry`` we set ourselves, so that it is not taken for the provider's word."""
 FORBID_RETRY = {SHOULD_RETRY: "false", NO_TIME_TO_RETRY: "true"}
+
+TIMED_OUT_BODY = b"The request timed out.\n"
+TIMED_OUT_HEADERS = ((b"content-type", b"text/plain; charset=utf-8"), (b"content-length", b"%d" % len(TIMED_OUT_BODY)))
 
 _MILLISECONDS = re.compile(rb"[0-9]{1,15}")
 _GRPC = re.compile(rb"([0-9]{1,8})([HMSmun])")
@@ -34,12 +39,46 @@ def _from_envoy(value: bytes) -> float:
     return _from_milliseconds(value) or math.inf  # To Envoy, zero is no limit.
 
 
-DEADLINE_READERS = {
+_DEADLINE_READERS = {
     TIMEOUT.encode(): _from_milliseconds,
     b"grpc-timeout": _from_grpc,
     b"x-envoy-expected-rq-timeout-ms": _from_envoy,
 }
 """For each header, what turns its value into seconds: ``math.inf`` if it is malformed."""
+_TRACE = (b"traceparent", b"tracestate", b"baggage")
+INCOMING = (*_DEADLINE_READERS, *_TRACE)
+
+
+def read_incoming(headers: Iterable[tuple[bytes, bytes]]) -> tuple[float, dict[str, str]]:
+    """The seconds that a request's caller has left, and its trace."""
+    seconds, trace = math.inf, dict[str, str]()
+    for name, value in headers:
+        name = name.lower()
+        if name in _DEADLINE_READERS:
+            seconds = min(seconds, _DEADLINE_READERS[name](value.strip()))
+        elif name in _TRACE:
+            trace[name.decode()] = value.decode("latin-1")
+    return seconds, trace
+
+
+class TrustedHosts:
+    """The hosts that may see ``tracestate`` and baggage."""
+
+    def __init__(self) -> None:
+        self.patterns: set[str] = set()
+
+    def add(self, hosts: Iterable[str]) -> None:
+        for host in [hosts] if isinstance(hosts, str) else hosts:
+            name = checks.text("each of trusted_hosts", host).lower().removeprefix("*.")
+            if host != "*" and ("*" in name or "/" in name or name.count(":") == 1):
+                raise ValueError(
+                    f'trusted_hosts takes "api.example.com" or "*.example.com", with no port: not {host!r}'
+                )
+            self.patterns.add(host.lower())
+
+    def __contains__(self, host: str) -> bool:
+        host = host.lower()
+        return any(host.endswith(each[1:]) if each[0] == "*" else host == each for each in self.patterns)
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

@@ -6,8 +6,10 @@ blocked socket cannot be interrupted, and the slots that httpcore loses cannot b
 
 import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
+from agentguard._http.headers import TrustedHosts
 from agentguard._http.network import AsyncBackend, SyncBackend
 
 _POOL_NAMES = (
@@ -20,45 +22,61 @@ _POOL_NAMES = (
 _WRAPPER_DEPTH = 4
 
 
-def library_of(thing: object, *names: str) -> Any:
+def library_of(thing: object, *names: str) -> ModuleType | None:
     """Which of the named packages ``thing``'s class comes from, or derives from; else ``None``."""
     packages = (cls.__module__.partition(".")[0] for cls in type(thing).__mro__)
     return next((sys.modules[package] for package in packages if package in names), None)
 
 
+def _require(thing: object, *names: str) -> None:
+    for name in names:
+        if not hasattr(thing, name):
+            package = sys.modules[type(thing).__module__.partition(".")[0]]
+            raise RuntimeError(
+                f"http.guard cannot work with {package.__name__} {getattr(package, '__version__', '')}: its "
+                f"{type(thing).__name__} has no {name}. Upgrade agentguard, or install an earlier {package.__name__}"
+            )
+
+
 class _Router:
     """Stands in for the method by which a client picks the transport of each request, be it a proxy or a mount."""
 
-    def __init__(self, pick: Callable[[Any], Any], wrap: Callable[[Any], Any]) -> None:
-        self.pick, self.wrap = pick, wrap
-        self.wrapped: dict[int, Any] = {}  # Each holds its transport, so that no id is used again.
+    def __init__(self, pick: Callable[[object], object], wrap: Callable[[object, TrustedHosts], object]) -> None:
+        self.trusted = TrustedHosts()
+        self._pick, self._wrap = pick, wrap
+        self._wrapped: dict[int, object] = {}  # Each holds its transport, so that no id is used again.
 
-    def __call__(self, url: Any) -> Any:
-        transport = self.pick(url)
-        return self.wrapped.get(id(transport)) or self.wrapped.setdefault(id(transport), self.wrap(transport))
+    def __call__(self, url: object) -> object:
+        transport = self._pick(url)
+        known = self._wrapped.get(id(transport))
+        return known or self._wrapped.setdefault(id(transport), self._wrap(transport, self.trusted))
 
 
-def wrap_transports(client: Any, wrap: Callable[[Any], Any]) -> None:
-    """Send the client's requests through ``wrap(transport)``, unless that is already so."""
+def wrap_transports(client: Any, wrap: Callable[[object, TrustedHosts], object]) -> TrustedHosts:
+    """Send the client's requests through ``wrap(transport, trusted)``, unless that is already so."""
+    _require(client, "_transport_for_url")
     if not isinstance(client._transport_for_url, _Router):
         client._transport_for_url = _Router(client._transport_for_url, wrap)
+    router: _Router = client._transport_for_url
+    return router.trusted
 
 
-def adopt_pools(transport: object, depth: int = _WRAPPER_DEPTH) -> Iterator["Pool"]:
+def adopt_pools(transport: object, depth: int = _WRAPPER_DEPTH) -> Iterator["PatchedPool"]:
     """Take charge of a transport's pools, also where it only wraps other transports, as for retries or caching."""
     for part in list(getattr(transport, "__dict__", {}).values()):
         core = library_of(part, "httpcore", "httpcore2")
-        if core is not None and all(hasattr(part, name) for name in _POOL_NAMES):
+        if core is not None and isinstance(part, core.ConnectionPool | core.AsyncConnectionPool):
+            _require(part, *_POOL_NAMES)
             assign = part._assign_requests_to_connections
-            yield assign if isinstance(assign, Pool) else Pool(part, core)
+            yield assign if isinstance(assign, PatchedPool) else PatchedPool(part, core)
         elif depth and (hasattr(part, "handle_request") or hasattr(part, "handle_async_request")):
             yield from adopt_pools(part, depth - 1)
 
 
-class Pool:
+class PatchedPool:
     """Gives an httpcore pool our network back end, and stands in for its method that hands out connections."""
 
-    def __init__(self, pool: Any, core: Any) -> None:
+    def __init__(self, pool: Any, core: ModuleType) -> None:
         self.pool = pool
         self.assign = pool._assign_requests_to_connections
         self.to_close: list[Any] = []

@@ -6,35 +6,35 @@ Their sleeps happen outside the HTTP client, so the only way to stop one is a fa
 import inspect
 import sys
 from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
-from agentguard._base.errors import BudgetExceeded
 from agentguard._budgets.scope import Scope
 from agentguard._http.headers import FORBID_RETRY, SHOULD_RETRY, retry_after
 
-_RETRIES_TAKEN = "x-stainless-retry-count"
+RETRIES_TAKEN = "x-stainless-retry-count"
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 8.0
 
 
-def _retry_would_be_late(request: Any, budget: Scope, asked_wait: float | None = None) -> bool:
-    taken = request.headers.get(_RETRIES_TAKEN)
+def _retry_would_be_late(request: Any, scope: Scope, asked_wait: float | None = None) -> bool:
+    taken = request.headers.get(RETRIES_TAKEN)
     if taken is None:
         return False
     doublings = int(taken) if taken in ("0", "1", "2", "3") else 4
-    return bool((asked_wait or min(_FIRST_BACKOFF * 2**doublings, _LONGEST_BACKOFF)) >= budget.until_expiry())
+    return bool((asked_wait or min(_FIRST_BACKOFF * 2**doublings, _LONGEST_BACKOFF)) >= scope.until_expiry())
 
 
-def forbid_late_retry(request: Any, response: Any, budget: Scope) -> None:
+def forbid_late_retry(request: Any, response: Any, scope: Scope) -> None:
     """Mark an error response as final if the wait before the next attempt does not fit."""
     if response.headers.get(SHOULD_RETRY) == "false":
         return
-    if _RETRIES_TAKEN in request.headers and _retry_would_be_late(request, budget, retry_after(response.headers)):
+    if RETRIES_TAKEN in request.headers and _retry_would_be_late(request, scope, retry_after(response.headers)):
         response.headers.update(FORBID_RETRY)
 
 
-def _sdk(request: Any) -> Any:
+def _sdk(request: Any) -> ModuleType | None:
     """The SDK that is making this request. The stack tells, where frameworks replace the user agent."""
-    frame = inspect.currentframe() if _RETRIES_TAKEN in request.headers else None
+    frame = inspect.currentframe() if RETRIES_TAKEN in request.headers else None
     while frame is not None:
         package = frame.f_globals.get("__package__")
         if package in ("anthropic", "openai"):
@@ -43,20 +43,21 @@ def _sdk(request: Any) -> Any:
     return None
 
 
-def final_expiry(request: Any, error: Exception) -> Exception:
-    """The expiry in a form that reaches the SDK's caller. Anthropic's wraps and retries all but its own errors."""
+def not_retried(request: Any, error: Exception) -> Exception:
+    """Our error in a form that reaches the SDK's caller. Anthropic's wraps and retries all but its own errors."""
     sdk = _sdk(request)
-    if sdk is None or sdk.__name__ != "anthropic" or not isinstance(error, BudgetExceeded):
+    if sdk is None or sdk.__name__ != "anthropic" or isinstance(error, sdk.AnthropicError):
         return error
-    final = _anthropic_expiry(sdk)(*error.args)
+    kind: type = type(error)
+    final = _also_anthropics(sdk, kind)(*error.args)
     vars(final).update(vars(error))
     return final
 
 
-def final_failure(request: Any, error: Exception, budget: Scope, library: Any) -> Exception | None:
+def final_failure(request: Any, error: BaseException, scope: Scope, library: ModuleType) -> Exception | None:
     """What the SDK would raise for a transport error after its last attempt, if no further attempt fits."""
     sdk = _sdk(request)
-    if sdk is None or not _retry_would_be_late(request, budget):
+    if sdk is None or not _retry_would_be_late(request, scope):
         return None
     kind = sdk.APITimeoutError if isinstance(error, library.TimeoutException) else sdk.APIConnectionError
     final: Exception = kind(request=request)
@@ -71,16 +72,15 @@ def final_failure(request: Any, error: Exception, budget: Scope, library: Any) -
 
 
 @cache
-def _anthropic_expiry(sdk: Any) -> type[BudgetExceeded]:
-    def as_plain(error: BudgetExceeded) -> tuple[Any, ...]:
-        return BudgetExceeded, error.args, vars(error)
+def _also_anthropics(sdk: ModuleType, kind: type) -> type[Exception]:
+    def as_plain(error: Exception) -> tuple[object, ...]:
+        return kind, error.args, vars(error)
 
-    members = {"__module__": BudgetExceeded.__module__, "__reduce__": as_plain}
-    return type(BudgetExceeded.__name__, (BudgetExceeded, sdk.AnthropicError), members)
+    return type(kind.__name__, (kind, sdk.AnthropicError), {"__module__": kind.__module__, "__reduce__": as_plain})
 
 
 @cache
-def _anthropic_failure(sdk: Any, kind: Any) -> type[Exception]:
+def _anthropic_failure(sdk: ModuleType, kind: Any) -> type[Exception]:
     def as_plain(error: Any) -> tuple[Any, ...]:
         return partial(kind, request=error.request), ()
 

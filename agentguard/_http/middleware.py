@@ -5,7 +5,7 @@ import math
 import types
 from collections.abc import Awaitable, Callable, Generator, MutableMapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from agentguard._base import checks
 from agentguard._base.checks import Seconds
@@ -13,10 +13,11 @@ from agentguard._base.errors import BudgetExceeded
 from agentguard._budgets.api import budget
 from agentguard._budgets.handle import scope_of
 from agentguard._budgets.scope import Scope
-from agentguard._http.headers import DEADLINE_READERS
-from agentguard._runtime.loop import Flag, running_loop
+from agentguard._http import headers
+from agentguard._runtime.loop import Flag, Timer, running_loop
 from agentguard._telemetry.spans import continue_trace
 
+T = TypeVar("T")
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
@@ -24,15 +25,17 @@ App = Callable[[Message, Receive, Send], Awaitable[None]]
 
 GRACE = 0.01
 """How long after the deadline the 504 waits for a handler to stop."""
-_BODY = b"The request timed out.\n"
-_HEADERS = ((b"content-type", b"text/plain; charset=utf-8"), (b"content-length", b"%d" % len(_BODY)))
 
 
 class BudgetMiddleware:
     """Continue the caller's budget and trace in each HTTP request, and answer 504 if the time runs out.
 
-    The shortest valid one of ``agentguard-timeout-ms``, ``grpc-timeout`` and Envoy's header counts. No request gets
-    more than ``max_seconds``, which is also the limit of one that has no such header. ``name`` names the budget.
+    The shortest valid one of ``agentguard-timeout-ms``, ``grpc-timeout`` and Envoy's header counts.
+
+    Args:
+        app: The ASGI app.
+        max_seconds: The most that any request gets, and the limit of one that brings no deadline.
+        name: The name of each request's budget.
     """
 
     def __init__(self, app: App, *, max_seconds: Seconds | None = None, name: str = "request") -> None:
@@ -45,14 +48,8 @@ class BudgetMiddleware:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
             return
-        seconds, trace = self.max_seconds, {}
-        for name, value in scope["headers"]:
-            name = name.lower()
-            if name in DEADLINE_READERS:
-                seconds = min(seconds, DEADLINE_READERS[name](value.strip()))
-            elif name in (b"traceparent", b"tracestate"):
-                trace[name.decode()] = value.decode("latin-1")
-
+        seconds, trace = headers.read_incoming(scope["headers"])
+        seconds = min(seconds, self.max_seconds)
         limit = scope_of(budget(seconds, name=self.name))
         limit.reschedulable = seconds < self.max_seconds
         reply = _Reply(limit, self.max_seconds, receive, send)
@@ -73,7 +70,7 @@ class _Reply:
 
     begun = complete = withheld = False
     timing_out: Flag | None = None
-    timer: Any = None
+    timer: Timer | None = None
 
     def __init__(self, limit: Scope, max_seconds: float, receive: Receive, send: Send) -> None:
         self.limit, self.max_seconds = limit, max_seconds
@@ -86,7 +83,7 @@ class _Reply:
         if self.limit.deadline != math.inf:
             self.timer = self.loop.call_at(self.limit.deadline + GRACE, self._time_out)
 
-    async def receive(self) -> Any:
+    async def receive(self) -> Message:
         return await _awaited_in(self.outside.copy(), self._receive())
 
     async def send(self, message: Message) -> None:
@@ -110,8 +107,10 @@ class _Reply:
         assert self.timing_out is not None
         try:
             with suppress(Exception):  # The caller has probably gone, which each server says in its own way.
-                await self._send({"type": "http.response.start", "status": 504, "headers": list(_HEADERS)})
-                await self._send({"type": "http.response.body", "body": _BODY})
+                await self._send(
+                    {"type": "http.response.start", "status": 504, "headers": list(headers.TIMED_OUT_HEADERS)}
+                )
+                await self._send({"type": "http.response.body", "body": headers.TIMED_OUT_BODY})
         finally:
             self.timing_out.set()
 
@@ -124,7 +123,7 @@ class _Reply:
 
 
 @types.coroutine
-def _awaited_in(context: contextvars.Context, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
+def _awaited_in(context: contextvars.Context, awaitable: Awaitable[T]) -> Generator[object, object, T]:
     """Await the server's ``receive`` or ``send`` outside our budget and span.
 
     uvicorn resumes reading inside them, and the connection's next request inherits the context in which it did.
@@ -136,7 +135,7 @@ def _awaited_in(context: contextvars.Context, awaitable: Awaitable[Any]) -> Gene
         try:
             signal = context.run(step, value)
         except StopIteration as end:
-            return end.value
+            return end.value  # type: ignore[no-any-return]
         try:
             step, value = steps.send, (yield signal)
         except BaseException as error:

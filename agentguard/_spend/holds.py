@@ -14,7 +14,7 @@ from agentguard._budgets.meters import NONE, UNITS, Change, Meter, Spend, larger
 from agentguard._spend.claims import Claim, MustWait
 from agentguard._spend.models import ModelRequest, output_ceiling, output_floor
 from agentguard._spend.prices import Price
-from agentguard._spend.tab import Tab, exceeded, lock
+from agentguard._spend.tab import Tab, exceeded, lock, title
 from agentguard._spend.usage import Usage
 
 open_hold: ContextVar["Hold | None"] = ContextVar("agentguard.hold", default=None)
@@ -119,6 +119,19 @@ class Hold:
         """Whether a reply that ends at the output limit was cut by a cap, and not by the caller's own limit."""
         return self.max_output is not None and self.max_output < (self.request.max_output or inf)
 
+    def cut_short(self) -> SpendExceeded:
+        """The error for a reply that is useless because the limit was lowered."""
+        rooms = [(cap, unit) for cap in self._tab.caps() for unit in UNITS if getattr(self.amount, unit)]
+        cap, unit = min(rooms, key=lambda room: getattr(room[0].free, room[1]) / getattr(self.amount, room[1]))
+        return SpendExceeded(
+            f"the reply of {self.request.model!r} was cut off in a tool call, at the {self.max_output:,} output tokens "
+            f"that {title(cap)} could afford.",
+            path=cap.path,
+            unit=unit,
+            limit=getattr(cap.limit, unit),
+            spent=getattr(cap.spent, unit),
+        )
+
     def settle(self, usage: Usage | None) -> None:
         """Charge what was used, or the whole hold if that is not known. Only the first settlement counts."""
         if usage is None:
@@ -165,6 +178,11 @@ class Hold:
     def __del__(self) -> None:
         if not self.settled and self.amount:
             lock.abandoned.append(partial(self.settle, None))
+
+
+def count_only(request: ModelRequest, tab: Tab) -> Hold:
+    """A hold of nothing, for a request that no cap applies to."""
+    return Hold(request, Price(request), tab, ())
 
 
 class RequestClaim(Claim[Hold]):

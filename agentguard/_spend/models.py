@@ -28,6 +28,8 @@ class ModelRequest:
     unbounded: bool = False
     """Whether it has media, context held by the server or hosted tools, which ``input_tokens`` cannot cover."""
     choices: int = 1
+    fixed_output: bool = False
+    """Whether its output limit cannot be lowered, as in a signed request."""
 
 
 class _Family(NamedTuple):
@@ -74,4 +76,5 @@ def _floor(request: ModelRequest) -> int:
 
 def output_floor(request: ModelRequest) -> int:
     """The lowest output limit that is worth sending the request with."""
-    return min(_floor(request), output_ceiling(request))
+    ceiling = output_ceiling(request)
+    return ceiling if request.fixed_output else min(_floor(request), ceiling)

@@ -108,11 +108,14 @@ def wake_first(cap: Meter) -> None:
         next(iter(cap.waiters.values()))()
 
 
+def title(cap: Meter) -> str:
+    return f"budget {cap.path!r}" if cap.path else "a budget"
+
+
 def exceeded(cap: Meter, what: str, need: Spend, room: Spend) -> SpendExceeded:
     unit = unit_over(need, room) or "dollars"
     limit, spent, needed, left = (getattr(amount, unit) for amount in (cap.limit, cap.spent, need, room))
-    title = f"budget {cap.path!r}" if cap.path else "a budget"
-    message = f"{title} cannot afford {what}, which needs {show(unit, needed)}: "
+    message = f"{title(cap)} cannot afford {what}, which needs {show(unit, needed)}: "
     message += f"it has spent {show(unit, spent)} of {show(unit, limit)}"
     if (promised := round(limit - spent - left, 12)) > 0:
         message += f", and {show(unit, promised)} more is held for other requests and last turns"
