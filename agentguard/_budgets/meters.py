@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import floor, inf, isfinite
-from typing import Literal, Protocol
+from typing import Literal, Protocol, cast
 
 from agentguard._base import checks
 from agentguard._telemetry import conventions as names
@@ -95,8 +95,6 @@ class SpendBook(Protocol):
     async def commit(self) -> None:
         """Wait until what has been noted is durable."""
 
-    def commit_blocking(self) -> None: ...
-
 
 @dataclass(slots=True)
 class Change:
@@ -111,14 +109,19 @@ class Change:
     output_tokens: int = 0
 
 
-class Upstream(Protocol):
-    """The budgets around an isolated step, which live in the calling process."""
+class CallersCaps:
+    """The budgets around an isolated step, which live in the calling process. ``WorkerTab`` answers for them."""
+
+    def __init__(self, ask: Callable[..., object]) -> None:
+        self._ask = ask
 
     def caps(self) -> "list[Meter]":
         """Copies of their meters."""
+        return cast("list[Meter]", self._ask())
 
     def apply(self, change: Change, must_fit: bool) -> bool:
         """Returns false, and changes nothing, if it must fit and does not."""
+        return bool(self._ask(change, must_fit))
 
 
 _numbers = itertools.count(1)
@@ -132,7 +135,7 @@ class Meter:
     is_cap = False
     spent = NONE
     input_tokens = output_tokens = 0
-    upstream: Upstream | None = None
+    upstream: CallersCaps | None = None
 
     # Only for caps.
     number = 0
@@ -155,6 +158,8 @@ class Meter:
 
     def open(self, path: str, share: float | None, around: "list[Meter]", book: SpendBook | None) -> None:
         """Become a cap as its budget is entered, with what earlier entries of the run spent."""
+        if self.limit == UNLIMITED and not around:
+            return
         self.path, self.is_cap, self.number, self.book = path, True, next(_numbers), book
         self.holders, self.waiters = Counter(), {}
         if book is not None:
@@ -180,6 +185,13 @@ class Meter:
         twin.spent, twin.held, twin.kept = self.spent, self.held, self.kept
         twin.holds, twin.parties, twin.holders, twin.waiters = self.holds, self.parties, Counter(), {}
         return twin
+
+
+def worker_meter(ask: Callable[..., object]) -> Meter:
+    """The meter of an isolated call's outermost scope."""
+    meter = Meter()
+    meter.upstream = CallersCaps(ask)
+    return meter
 
 
 def caps_among(meters: Iterable[Meter | None]) -> list[Meter]:

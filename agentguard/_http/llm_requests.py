@@ -38,8 +38,8 @@ TOOL_PREAMBLE = 800
 MEDIA_TOKENS = 2000
 """Held for an image or a file, whose bytes say nothing of its tokens."""
 _REMEMBERED = 8192
-_known_sizes: OrderedDict[int, int] = OrderedDict()
-"""For the start of a conversation, by its hash: the tokens of a request that began so, and of its reply."""
+_known_sizes: OrderedDict[int, Usage] = OrderedDict()
+"""For the start of a conversation, by its hash: the usage of a request that began so."""
 
 
 def api_of(path: str) -> Api | None:
@@ -57,7 +57,7 @@ class RequestBody:
 
     def __init__(self, api: Api, model: str, fields: dict[str, Any]) -> None:
         self._api, self._model, self._fields = api, model, fields
-        self._prefixes: list[int] = []
+        self._keys: list[int] = []
         self._has_media = False
         self.asked_for_usage = False
         """Whether the stream's usage chunk is ours, and not the caller's."""
@@ -83,7 +83,7 @@ class RequestBody:
         has_hosted_tools = any(attribute(tool, "type") not in (None, "function", "custom") for tool in tools or ())
         effort = fields.get("reasoning_effort") or attribute(fields, "reasoning", "effort")
         tier = fields.get("speed") or fields.get("service_tier")
-        input_tokens = self._input_bound()
+        input_tokens = self._input_bound(url)
         return ModelRequest(
             self._model,
             input_tokens,
@@ -98,19 +98,22 @@ class RequestBody:
             fixed_output=signed,
         )
 
-    def _input_bound(self) -> int:
+    def _input_bound(self, url: str) -> int:
         """What an earlier request of this conversation came to, and a token for each byte that is new since."""
         head = {name: value for name, value in self._fields.items() if name not in _NOT_INPUT}
         items = self._fields.get("messages", self._fields.get("input"))
         parts = [head, *items] if isinstance(items, list) else [head, items]
-        digest = 0
+        digest, prefixes = hash(url), list[int]()
         for part in parts:
             # Version 2 of marshal gives equal bytes for equal values, many times faster than JSON.
-            digest = hash((digest, marshal.dumps(part, 2)))
-            self._prefixes.append(digest)
+            packed = marshal.dumps(part, 2)
+            prefixes.append(digest := hash((digest, packed)))
+        # A client moves its cache mark on from the last message, so the conversation is known without that one too.
+        # A first message is no such case: what comes before it may begin many conversations.
+        self._keys = prefixes[-2 if len(parts) > 3 and b"cache_control" in packed else -1 :]
         for count in range(len(parts), 1, -1):
-            if (known := _known_sizes.get(self._prefixes[count - 1])) is not None:
-                return known + self._size(parts[count:])
+            if (known := _known_sizes.get(prefixes[count - 1])) is not None:
+                return known.input + (known.output + self._size(parts[count:]) if count < len(parts) else 0)
         return self._size(parts) + (TOOL_PREAMBLE if head.get("tools") else 0)
 
     def _size(self, parts: list[object]) -> int:
@@ -120,9 +123,7 @@ class RequestBody:
         return len(text.encode(errors="surrogatepass")) + MEDIA_TOKENS * len(media)
 
     def remember(self, usage: Usage) -> None:
-        # Also without the last message, from which a client may move its cache mark, unless that is the only one.
-        for digest in self._prefixes[max(1, len(self._prefixes) - 2) :]:
-            _known_sizes[digest] = usage.input + usage.output
+        _known_sizes.update(dict.fromkeys(self._keys, usage))
         with suppress(KeyError):
             while len(_known_sizes) > _REMEMBERED:
                 _known_sizes.popitem(last=False)

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from agentguard._budgets.api import beat
 from agentguard._budgets.blocking import capped_timeout, expired_scope
+from agentguard._budgets.blocking_loop import drive
 from agentguard._budgets.scope import Scope
 from agentguard._http.exchange import BlockingBody, Exchange
 from agentguard._http.headers import TrustedHosts
@@ -78,11 +79,13 @@ class _GuardedAdapter(Proxy):
         if request.method == "POST":
             content = request.body.encode() if isinstance(request.body, str) else request.body
             content = content if isinstance(content, bytes) else None
-            metering = Metering.of(f"{url.scheme}://{url.hostname}", url.path, request.headers, content)
+            metering = Metering.of(
+                f"{url.scheme}://{url.netloc.rpartition('@')[2]}", url.path, request.headers, content
+            )
             if metering is not None:
                 exchange.metering = metering
                 if metering.claim is not None:
-                    metering.granted(metering.claim.hold_blocking())
+                    metering.granted(drive(metering.claim.hold()))
                 if (changes := metering.changes()) is not None:
                     request.body = changes[0]
                     request.headers.update(changes[1])

@@ -11,6 +11,7 @@ import anyio
 from agentguard._base.errors import AgentGuardError
 from agentguard._budgets.api import beat
 from agentguard._budgets.blocking import capped_timeout, expired_scope, wait_until_expiry
+from agentguard._budgets.blocking_loop import drive
 from agentguard._budgets.scope import Scope, current, current_scope, internal_scope
 from agentguard._http import llm_sdks
 from agentguard._http.exchange import BlockingBody, Body, Exchange
@@ -46,7 +47,7 @@ class _HttpxExchange(Exchange):
             if request.method == "POST":
                 url, is_read = request.url, isinstance(request.stream, self._library.ByteStream)
                 content = request.read() if is_read else None
-                self.metering = Metering.of(f"{url.scheme}://{url.host}", url.path, request.headers, content)
+                self.metering = Metering.of(f"{url.scheme}://{url.netloc.decode()}", url.path, request.headers, content)
 
     def get_ready(self, scope: Scope) -> None:
         request, trusted = self.request, self._transport.trusted
@@ -116,7 +117,7 @@ class SyncTransport(_Transport):
         scope, metering = exchange.scope, exchange.metering
         if metering is not None and metering.claim is not None:
             try:
-                metering.granted(metering.claim.hold_blocking())
+                metering.granted(drive(metering.claim.hold()))
             except BaseException as error:
                 exchange.refuse(error)
                 raise

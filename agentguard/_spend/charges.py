@@ -1,11 +1,14 @@
 """Spending that is not a model request: charges by hand, and work done in another process or service."""
 
+import threading
 from collections.abc import Mapping
+from functools import partial
 from math import floor, inf, isfinite
 from types import TracebackType
 from typing import Self
 
 from agentguard._base.logs import log_once
+from agentguard._budgets.blocking_loop import drive
 from agentguard._budgets.handle import Budget
 from agentguard._budgets.meters import (
     NONE,
@@ -20,6 +23,7 @@ from agentguard._budgets.meters import (
     unit_over,
 )
 from agentguard._budgets.scope import Scope
+from agentguard._runtime.loop import native_loop
 from agentguard._spend.claims import Claim
 from agentguard._spend.tab import Tab, exceeded, lock
 
@@ -43,16 +47,15 @@ def spend(*, tokens: int | None = None, dollars: float | None = None) -> None:
         if not isfinite(getattr(amount, unit)):
             raise ValueError(f"{unit} must be finite")
     claim = _ChargeClaim(amount)
-    claim.granted_blocking()
-    for book in claim.tab.books_with_caps():
-        book.commit_blocking()
+    drive(claim.granted())
+    drive(claim.tab.commit())
 
 
 class _ChargeClaim(Claim[None]):
     is_party = False
 
     def __init__(self, amount: Spend) -> None:
-        super().__init__()
+        super().__init__(inf if native_loop() is None else 0)  # A wait here would stop the event loop.
         self._amount = amount
 
     def take(self, caps: list[Meter]) -> None:
@@ -64,11 +67,16 @@ class _ChargeClaim(Claim[None]):
 
 
 class WorkerTab:
-    """The calling process's side of an isolated step's spending. Implements ``Upstream``."""
+    """The calling process's side of an isolated step's spending."""
 
     def __init__(self, scope: Scope) -> None:
         self._tab = Tab(scope)
         self._open = Change()
+        self._holders = (threading.get_ident(),)  # The worker cannot settle while this thread is blocked.
+
+    def answer(self, change: Change | None = None, must_fit: bool = False) -> list[Meter] | bool:
+        """Answer a question of ``meters.CallersCaps``."""
+        return self.caps() if change is None else self.apply(change, must_fit)
 
     def caps(self) -> list[Meter]:
         with lock:
@@ -79,22 +87,22 @@ class WorkerTab:
             need = change.spent + change.held + change.kept
             if must_fit and any(unit_over(need, cap.free) for cap in self._tab.caps()):
                 return False
-            if not self._tab.apply(change, must_fit=must_fit):
+            if not self._tab.apply(change, self._holders, must_fit=must_fit):
                 return False
             self._open.held += change.held
             self._open.kept += change.kept
             self._open.holds += change.holds
             self._open.parties += change.parties
         if must_fit and (change.spent or change.held):
-            for book in self._tab.books_with_caps():
-                book.commit_blocking()
+            drive(self._tab.commit())
         return True
 
     def close(self) -> None:
         """The call has ended. Requests that the worker left unsettled count at their holds."""
         with lock:
             left, self._open = self._open, Change()
-            self._tab.apply(Change(left.held, NONE - left.held, NONE - left.kept, -left.holds, -left.parties))
+            ending = Change(left.held, NONE - left.held, NONE - left.kept, -left.holds, -left.parties)
+            self._tab.apply(ending, self._holders)
 
 
 _MAX_SPENDERS = 10_000
@@ -151,25 +159,12 @@ class Loan(Claim[None]):
                 self.tab.apply(held, self.holders)
 
     def __enter__(self) -> Self:
-        if self.tab.caps():
-            self.granted_blocking()
-            try:
-                for book in self.tab.books_with_caps():
-                    book.commit_blocking()
-            except BaseException:
-                self._end(NONE)
-                raise
-        return self
+        return drive(self.__aenter__())
 
     async def __aenter__(self) -> Self:
         if self.tab.caps():
             await self.granted()
-            try:
-                for book in self.tab.books_with_caps():
-                    await book.commit()
-            except BaseException:
-                self._end(NONE)
-                raise
+            await self.commit(partial(self._end, NONE))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:

@@ -1,13 +1,11 @@
 """Asking the caps for room, and waiting for others' holds to settle before being refused."""
 
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from math import inf
 from typing import Generic, TypeVar
 
-from agentguard._budgets.blocking import wait_for_event
 from agentguard._budgets.meters import Change, Meter, Spend, unit_over
 from agentguard._budgets.scope import current_scope
 from agentguard._runtime.loop import find_loop, running_loop
@@ -30,7 +28,7 @@ class MustWait(Exception):
 
 
 class Claim(Generic[T]):
-    """A subclass says in ``take`` what it needs. ``granted`` and ``granted_blocking`` ask until that is decided."""
+    """A subclass says in ``take`` what it needs. ``granted`` asks until that is decided."""
 
     is_party = True
     """Whether it counts among those who share the caps while it asks."""
@@ -40,7 +38,7 @@ class Claim(Generic[T]):
         self.tab = Tab(self.scope)
         loop = find_loop()
         thread = threading.get_ident()
-        self.holders: tuple[object, ...] = (thread,) if loop is None else (thread, loop.current_task())
+        self.holders: tuple[object, ...] = (thread,) if loop is None or loop.blocking else (thread, loop.current_task())
         self._waiter: object = thread
         self._patience = min(patience, LONGEST_WAIT)
         self._waiting_on: Meter | None = None
@@ -61,7 +59,8 @@ class Claim(Generic[T]):
 
     async def granted(self) -> T:
         loop = running_loop()
-        self._waiter = self.holders[-1]
+        # A blocked thread also stops every task of its event loop, so it waits for none of their holds.
+        self._waiter = self.holders[0 if loop.blocking else -1]
         give_up = loop.now() + self._patience
         self._join(1)
         try:
@@ -76,18 +75,13 @@ class Claim(Generic[T]):
         finally:
             self._join(-1)
 
-    def granted_blocking(self) -> T:
-        give_up = time.monotonic() + self._patience
-        self._join(1)
+    async def commit(self, undo: Callable[[], object]) -> None:
+        """In a run, a hold must be durable before the money is spent."""
         try:
-            while True:
-                woken = threading.Event()
-                if outcome := self._ask(woken.set):
-                    return outcome[0]
-                wait_for_event(self.scope, woken, min(give_up - time.monotonic(), self._recheck()))
-                self._may_wait = time.monotonic() < give_up
-        finally:
-            self._join(-1)
+            await self.tab.commit()
+        except BaseException:
+            undo()
+            raise
 
     def _recheck(self) -> float:
         return _RECHECK if self.tab.upstream is None else _RECHECK_UPSTREAM

@@ -198,24 +198,7 @@ class RequestClaim(Claim[Hold]):
         if not self._check_caps():
             return self._new_hold()
         hold = await self.granted()
-        try:
-            for book in self.tab.books_with_caps():
-                await book.commit()
-        except BaseException:
-            hold.release()
-            raise
-        return hold
-
-    def hold_blocking(self) -> Hold:
-        if not self._check_caps():
-            return self._new_hold()
-        hold = self.granted_blocking()
-        try:
-            for book in self.tab.books_with_caps():
-                book.commit_blocking()
-        except BaseException:
-            hold.release()
-            raise
+        await self.commit(hold.release)
         return hold
 
     def _check_caps(self) -> bool:

@@ -8,11 +8,11 @@ from agentguard._base.errors import SpendExceeded
 from agentguard._budgets.meters import (
     NONE,
     UNLIMITED,
+    CallersCaps,
     Change,
     Meter,
     Spend,
     SpendBook,
-    Upstream,
     caps_among,
     larger,
     show,
@@ -53,7 +53,7 @@ class Tab:
     def __init__(self, scope: Scope | None) -> None:
         self._scopes = [] if scope is None else list(scope.payers())
         self._caps: list[Meter] = []
-        self.upstream: Upstream | None = None
+        self.upstream: CallersCaps | None = None
         self._books: dict[SpendBook, tuple[str, ...]] = {}
         """The runs around it, each with the keys of its caps."""
         for payer in self._scopes:
@@ -70,9 +70,10 @@ class Tab:
     def caps(self) -> list[Meter]:
         return self._caps if self.upstream is None else self._caps + self.upstream.caps()
 
-    def books_with_caps(self) -> list[SpendBook]:
-        """Those in which a hold must be durable before the money is spent."""
-        return [book for book, keys in self._books.items() if keys]
+    async def commit(self) -> None:
+        for book, keys in self._books.items():
+            if keys:
+                await book.commit()
 
     def apply(self, change: Change, holders: tuple[object, ...] = (), *, must_fit: bool = False) -> bool:
         """Call with the lock held. Returns false if another process has taken the room meanwhile."""

@@ -6,8 +6,8 @@ from agentguard._base.logs import describe, log
 from agentguard._budgets.api import detached
 from agentguard._budgets.context import CallContext, Cleanup
 from agentguard._budgets.handle import scope_of
+from agentguard._isolation.threads import call_hook
 from agentguard._runtime.loop import running_loop
-from agentguard._steps.plain import call_hook
 
 
 async def run_cleanups(name: str, cleanups: list[Cleanup], patience: float = inf) -> None:
@@ -24,7 +24,7 @@ async def run_cleanups(name: str, cleanups: list[Cleanup], patience: float = inf
         done.set()
 
     loop.cleaning_up.add(caller)
-    loop.spawn(run_all)
+    loop.spawn(run_all, outlive=True)
     give_up = loop.now() + patience
     interruption: BaseException | None = None
     try:

@@ -6,11 +6,16 @@ import threading
 import time
 
 import anyio
+import httpx
 import pytest
+import requests
 
 import agentguard as ag
 from agentguard import testing
+from agentguard._budgets.handle import scope_of
+from agentguard.budgets import on_heartbeat
 from agentguard.http import guard
+from agentguard.telemetry import continue_trace
 from tests.http.clients import NO_CERTIFICATES, PATIENCE, Caller, done, expires
 from tests.http.servers import Server, mute_listener
 
@@ -118,10 +123,10 @@ def test_a_deadline_that_moves_is_followed_both_ways(caller, server):
     async def main():
         async with caller.client() as client:
             with ag.budget(0.4, idle=60) as budget:
-                threading.Timer(0.02, budget.reschedule, [60]).start()
+                threading.Timer(0.02, scope_of(budget).reschedule, [60]).start()
                 assert (await done(client.get(server.url + "/slow?seconds=0.5"))).text == "ok"
             with expires(60, idle=60) as budget:
-                threading.Timer(0.05, budget.reschedule, [0.15]).start()
+                threading.Timer(0.05, scope_of(budget).reschedule, [0.15]).start()
                 await done(client.get(server.url + "/silent"))
 
     caller.run(main)
@@ -180,7 +185,7 @@ def test_hooks_mounts_and_timings_are_kept_and_guarding_twice_is_harmless(caller
             assert guard(client) is client
             with ag.budget(30) as budget:
                 beats = []
-                budget.on_beat = lambda *beat: beats.append(beat)
+                on_heartbeat(budget, lambda *beat: beats.append(beat))
                 await done(client.get("http://localhost"))
                 assert len(beats) == 1
                 assert (await done(client.get(server.url + "/ok"))).elapsed.total_seconds() > 0
@@ -369,3 +374,34 @@ def test_what_is_not_a_client_is_refused(library):
 def test_importing_loads_no_http_library():
     code = "import sys, agentguard.http; assert not {'httpx', 'httpx2', 'httpcore', 'httpcore2'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("trusted", "told"), [((), False), ("*.0.0.1", True), (["127.0.0.1"], True), (["7.0.0.1"], False)]
+)
+@pytest.mark.parametrize("kind", [httpx.Client, requests.Session])
+def test_tracestate_and_baggage_go_only_to_named_hosts(kind, server, trusted, told):
+    incoming = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01", "tracestate": "vendor=alice", "baggage": "user=alice"}
+    with guard(kind(), trusted_hosts=trusted) as client, continue_trace(incoming), ag.budget(30):
+        client.get(server.url + "/ok")
+    sent = {name: value for name, value in server.requests[0].headers.items() if name in incoming}
+    assert sent == (incoming if told else {"traceparent": incoming["traceparent"]})
+
+
+def test_a_redirect_to_another_host_loses_the_tracestate():
+    seen = []
+
+    def answer(request):
+        seen.append("tracestate" in request.headers)
+        return httpx.Response(*([307] if len(seen) == 1 else [200]), headers={"location": "http://other.test/"})
+
+    client = guard(httpx.Client(transport=httpx.MockTransport(answer)), trusted_hosts=["ours.test"])
+    with continue_trace({"traceparent": f"00-{'1' * 32}-{'2' * 16}-01", "tracestate": "a=b"}), ag.budget(30):
+        client.get("http://ours.test/", follow_redirects=True)
+    assert seen == [True, False]
+
+
+@pytest.mark.parametrize("host", ["https://example.com", "example.com:443", "*example.com", 5])
+def test_a_trusted_host_that_could_never_match_is_refused(host):
+    with pytest.raises((TypeError, ValueError), match="trusted_hosts"):
+        guard(requests.Session(), trusted_hosts=[host])

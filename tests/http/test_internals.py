@@ -108,3 +108,11 @@ def test_a_tunnel_whose_handshake_timed_out_gives_back_its_slot(caller, server):
             await all_slots_work(caller, client, server, 1)
 
     caller.run(main)
+
+
+def test_a_missing_private_name_is_an_error_that_names_it(caller):
+    transport = caller.transport()
+    (pool,) = [part for part in vars(transport).values() if hasattr(part, "connections")]
+    del pool._requests
+    with pytest.raises(RuntimeError, match=r"cannot work with httpcore2? \d.*has no _requests"):
+        list(adopt_pools(transport))
