@@ -5,24 +5,18 @@ import functools
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from agentguard._budgets.blocking_loop import drive
 from agentguard._budgets.scope import current, internal_scope
-from agentguard._runtime.loop import Loop, running_loop
+from agentguard._isolation.caller import BlockedCaller, CallerLeft, blocked_caller
+from agentguard._runtime.loop import running_loop
 from agentguard._runtime.thread_pools import our_variables
 
 T = TypeVar("T")
 
 CLEAN_UP_SECONDS = 2.0
 """How long a caller that leaves, as on Ctrl-C, waits for the work to end its processes."""
-
-_caller: contextvars.ContextVar[Loop] = contextvars.ContextVar("the blocked caller's loop")
-
-
-class _CallerLeft(Exception):
-    pass
 
 
 class Portal:
@@ -33,33 +27,34 @@ class Portal:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
+        self._caller.has_left = True
         self._loop.call_soon(self._closed.set)
 
     async def _open(self) -> None:
-        caller = running_loop()
-        opened = caller.flag()
+        waiting = running_loop()
+        opened = waiting.flag()
 
         async def keep_open() -> None:
             self._loop = running_loop()
-            self._closed = self._loop.flag()
+            self._closed, self._caller = self._loop.flag(), BlockedCaller(waiting)
             opened.set()
             await self._closed.wait()
 
-        caller.spawn(keep_open, outlive=True)
-        await caller.wait(opened, shielded=True)
+        waiting.spawn(keep_open, outlive=True)
+        await waiting.wait(opened, shielded=True)
 
     def call(self, function: Callable[[], Awaitable[T]]) -> T:
         """Await ``function()`` on the loop, inside the caller's budget and run."""
         return drive(self._call(function)).result()
 
     async def _call(self, function: Callable[[], Awaitable[T]]) -> Future[T]:
-        caller = running_loop()
-        done, scope = caller.flag(), internal_scope(reschedulable=True)
+        waiting = running_loop()
+        done, scope = waiting.flag(), internal_scope(reschedulable=True)
         outcome: Future[T] = Future()
         changed: dict[contextvars.ContextVar[Any], object] = {}
 
         async def work() -> None:
-            _caller.set(caller)
+            blocked_caller.set(self._caller)
             try:
                 with scope:
                     result = await function()
@@ -67,16 +62,17 @@ class Portal:
             except BaseException as error:
                 outcome.set_exception(error)
             changed.update(our_variables(contextvars.copy_context()))
-            caller.call_soon(done.set)  # In line behind the callbacks that the work has sent.
+            waiting.call_soon(done.set)  # In line behind the callbacks that the work has sent.
 
+        self._caller.waiting = waiting
         self._loop.call_soon(contextvars.copy_context().run, self._loop.spawn, work)
         try:
             # The work keeps to the deadline itself, and may have a partial result to return.
-            await caller.wait(done, shielded=True)
+            await waiting.wait(done, shielded=True)
         except BaseException:
-            scope.cancel(_CallerLeft())
-            with suppress(Exception):  # A callback that has failed may well fail again.
-                await caller.wait(done, CLEAN_UP_SECONDS, shielded=True)
+            self._caller.has_left = True
+            scope.cancel(CallerLeft())
+            await waiting.wait(done, CLEAN_UP_SECONDS, shielded=True)
             raise
         for variable, value in changed.items():
             if variable is not current:
@@ -103,34 +99,3 @@ def iterate(stream: AsyncGenerator[T, None]) -> Generator[T, None, None]:
                 with internal_scope(detached=True):
                     portal.call(stream.aclose)
             raise
-
-
-def tell_caller(callback: Callable[..., object]) -> Callable[..., None]:
-    """A version of ``callback`` that runs in the blocked caller's thread. If it raises, so does the operation."""
-
-    def send(*args: object) -> None:
-        _caller.get().call_soon(callback, *args)
-
-    return send
-
-
-async def in_caller(function: Callable[[], T]) -> T:
-    """Call ``function`` in the blocked caller's thread, where its connections and transactions are."""
-    loop = running_loop()
-    done, context = loop.flag(), contextvars.copy_context()
-    outcome: Future[T] = Future()
-
-    def call() -> None:
-        try:
-            outcome.set_result(context.run(function))
-        except Exception as error:
-            outcome.set_exception(error)
-        except BaseException:
-            outcome.set_exception(_CallerLeft())
-            raise
-        finally:
-            loop.call_soon(done.set)
-
-    _caller.get().call_soon(call)
-    await loop.wait(done, shielded=True)  # It stops only where it checks.
-    return outcome.result()

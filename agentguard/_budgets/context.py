@@ -22,6 +22,8 @@ class CallContext:
     # Class-level defaults, so that a call pays only for what it sets.
     parent: "CallContext | None" = None
     is_step = True
+    inline = False
+    """Whether its plain functions stay in their caller's thread."""
     store: "Store | None" = None
     run_id: str | None = None
     branch: Any = None

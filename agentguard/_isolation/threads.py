@@ -9,11 +9,13 @@ import inspect
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from math import inf
 from typing import Any
 
 from agentguard._base.errors import TooManyStrays
 from agentguard._base.settings import settings
 from agentguard._budgets.scope import current_scope, internal_scope
+from agentguard._isolation.caller import blocked_caller
 from agentguard._runtime.loop import Loop, running_loop
 from agentguard._runtime.process import on_fork, start_thread
 from agentguard._telemetry import metrics
@@ -126,7 +128,24 @@ async def call_hook(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     """Call a plain or async function of the user's. A plain one runs in a thread, so it is held to the deadline too."""
     if is_async(function):
         return await function(*args, **kwargs)
+    if runs_in_place():
+        return await call_in_place(function, args, kwargs)
     return await resolve(await finish(start(function, args, kwargs)))
+
+
+def runs_in_place() -> bool:
+    """Whether a plain function gets no thread: its step says so, or blocking code has no deadline to be freed at."""
+    scope = current_scope()
+    if scope is not None and scope.call is not None and scope.call.inline:
+        return True
+    return running_loop().blocking and (scope is None or scope.expires_at() == inf)
+
+
+async def call_in_place(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    caller = blocked_caller.get()
+    if caller is not None and caller.is_waiting_for(running_loop()):
+        return await resolve(await caller.call(functools.partial(function, *args, **kwargs)))
+    return await resolve(function(*args, **kwargs))
 
 
 def is_async(function: object) -> bool:
