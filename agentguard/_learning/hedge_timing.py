@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from agentguard._predictor.estimate import Estimate
 
-RACES_PER_CALL = 0.075
+RACES_PER_CALL = 0.08
 _PRICE_STEP = 0.01
 """Each race raises the price by this share."""
 _MOST_SAVED = 600.0

@@ -104,9 +104,10 @@ def virtual_loop() -> Loop | None:
     return loop if loop is not None and loop.virtual else None
 
 
-def service_for(store: Store | None, virtual: Loop | None) -> LearningService:
+def service_for(work: Work, virtual: Loop | None) -> LearningService:
+    store = work.store
     if store is None:
-        store = _default_store(virtual is not None)
+        store = work.store = _default_store(virtual is not None)  # Found once for each call.
     return _services.get(id(store)) or register(LearningService(store))
 
 

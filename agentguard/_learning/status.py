@@ -173,7 +173,7 @@ def _export(shared: SharedPredictor, out: str | os.PathLike[str] | None) -> None
 def _service(store: str | Store | None) -> LearningService:
     """Unlike running work, those who ask about a store are told if its URL is wrong."""
     loop = virtual_loop()
-    return service_for(None if store is None and loop is not None else open_store(store), loop)
+    return service_for(Work("", store=None if store is None and loop is not None else open_store(store)), loop)
 
 
 def _current(store: str | Store | None) -> Refresher:

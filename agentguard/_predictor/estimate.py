@@ -15,11 +15,13 @@ Source = Literal["default", "profile", "model"]
 LEVELS = (0.001, 0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.975, 0.99, 0.999)
 """The quantiles that describe a distribution. Between and beyond them it is log-normal, piece by piece."""
 P50, P95, P99 = map(LEVELS.index, (0.5, 0.95, 0.99))
+HIGHEST_LEVEL = 50.0
+"""In log seconds. It keeps every figure finite."""
 _NORMAL = NormalDist()
 PROBITS = tuple(map(_NORMAL.inv_cdf, LEVELS))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # Freezing it would add a twentieth to the cost of a prediction.
 class Estimate:
     """A limit for one call, and the distribution of its duration if it does not hang. All times are seconds."""
 
@@ -41,7 +43,8 @@ class Estimate:
             if q > 1:
                 raise ValueError(f"q must be from 0 to 1, not {q!r}")
         centre, width, shape = self._curve
-        return seconds_of(centre + width * _along(_NORMAL.inv_cdf(min(max(q, 1e-9), 1 - 1e-9)), PROBITS, shape))
+        level = centre + width * _along(_NORMAL.inv_cdf(min(max(q, 1e-9), 1 - 1e-9)), PROBITS, shape)
+        return exp(min(level, HIGHEST_LEVEL))
 
     def cdf(self, seconds: float) -> float:
         """The chance that a healthy run finishes within ``seconds``."""
@@ -51,10 +54,6 @@ class Estimate:
             raise ValueError("seconds must be a number, not nan")
         centre, width, shape = self._curve
         return _NORMAL.cdf(_along((log(seconds) - centre) / width, shape, PROBITS))
-
-
-def seconds_of(level: float) -> float:
-    return exp(level if level < 50 else 50)
 
 
 def _along(x: float, xs: Sequence[float], ys: Sequence[float]) -> float:

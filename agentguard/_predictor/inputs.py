@@ -69,18 +69,8 @@ class Call:
 
     def again(self) -> "Call":
         """The same call, not yet predicted."""
-        return Call(
-            self.task,
-            self.tenant,
-            self.size,
-            self.features,
-            self.at,
-            self.priority,
-            self.load,
-            self.size,
-            self.cut_at,
-            self.least,
-        )
+        known = self.task, self.tenant, self.size, self.features, self.at, self.priority, self.load
+        return Call(*known, self.size, self.cut_at, self.least)
 
 
 class Example(NamedTuple):

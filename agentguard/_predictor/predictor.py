@@ -12,7 +12,7 @@ from agentguard._base.errors import ModelError
 from agentguard._history.rows import OUTCOMES, Features, HistoryRow
 from agentguard._predictor.calibration import POOL_RUNS, PRIOR_SHAPE, TASK_RUNS, Scores
 from agentguard._predictor.censoring import DOUBLING, PROBE
-from agentguard._predictor.estimate import P50, P95, P99, Estimate, Source, seconds_of
+from agentguard._predictor.estimate import HIGHEST_LEVEL, P50, P95, P99, Estimate, Source
 from agentguard._predictor.inputs import Call, Example, checked_call
 from agentguard._predictor.limits import LimitOptions
 from agentguard._predictor.model import export
@@ -23,6 +23,7 @@ from agentguard._predictor.statistics import LEAST_SCORED, MOST_TASKS, Statistic
 
 TRAINING_RUNS = 12_000
 _LEAST_FOR_PROFILE = 5
+_MOST_FOR_DEFAULT = 1000
 _LEAST_FOR_RATE = 30
 _LEAST_HEADROOM = log(1.1)
 _MOST_OVERLAPPING = 32
@@ -116,24 +117,23 @@ class Predictor:
             if call.beyond and call.assumed_size is not None:
                 # Where sizes have hardly varied, nothing has shown that time does not follow them.
                 centre += call.beyond / (1 + 4 * known.profile.trend.variance)
-            level = max(call.usual_limit, centre + width * shape[P50] + _LEAST_HEADROOM)
-            gap = log(limit.default) - level
-            level += (gap if gap > 0 else gap / 5) * statistics.default_weight(count, limit.false_kill_rate)
-            timeout = seconds_of(level + (max(call.doubt, PROBE) if call.probe else call.doubt))
+            level = centre + width * shape[P50] + _LEAST_HEADROOM
+            if level < call.usual_limit:
+                level = call.usual_limit
+            if count < _MOST_FOR_DEFAULT:
+                gap = log(limit.default) - level
+                level += (gap if gap > 0 else gap / 5) * statistics.default_weight(count, limit.false_kill_rate)
+            level += max(call.doubt, PROBE) if call.probe else call.doubt
+            timeout = exp(level if level < HIGHEST_LEVEL else HIGHEST_LEVEL)
             if count >= _LEAST_FOR_PROFILE:
                 source = "model" if call.corrections else "profile"
         if call.cut_at:
             timeout = max(timeout, limit.after_cut(call.cut_at))
-        return Estimate(
-            limit.min if timeout < limit.min else limit.max if timeout > limit.max else timeout,
-            seconds_of(centre + width * shape[P50]),
-            seconds_of(centre + width * shape[P95]),
-            seconds_of(centre + width * shape[P99]),
-            source,
-            count,
-            (centre, width, shape),
-            call,
-        )
+        timeout = limit.min if timeout < limit.min else limit.max if timeout > limit.max else timeout
+        p50, p95, p99 = centre + width * shape[P50], centre + width * shape[P95], centre + width * shape[P99]
+        if p99 > HIGHEST_LEVEL:
+            p50, p95, p99 = min(p50, HIGHEST_LEVEL), min(p95, HIGHEST_LEVEL), HIGHEST_LEVEL
+        return Estimate(timeout, exp(p50), exp(p95), exp(p99), source, count, (centre, width, shape), call)
 
     def observe(self, estimate: Estimate, seconds: Seconds, outcome: str, *, others: int = 0) -> None:
         """Learn how a call ended.

@@ -87,8 +87,7 @@ class Model:
         import numpy as np
 
         self._row, self._result = bytearray(4 * width), bytearray(_CORRECTIONS.size)
-        self._pack_further = Struct(f"{self.schema.width}f").pack_into
-        self._built_in = memoryview(self._row)[: PACKED_INPUTS.size]
+        self._pack = Struct(f"{PACKED_INPUTS.size}s{self.schema.width}f").pack_into
         self._binding = self._session.io_binding()
         for bind, name, buffer in (
             (self._binding.bind_input, "inputs", self._row),
@@ -98,8 +97,7 @@ class Model:
         self._session.run_with_iobinding(self._binding)
 
     def correct(self, call: Call) -> tuple[float, float]:
-        self._built_in[:] = call.inputs
-        self._pack_further(self._row, PACKED_INPUTS.size, *self.schema.encode(call))
+        self._pack(self._row, 0, call.inputs, *self.schema.encode(call))
         try:
             with critical_section():
                 self._session.run_with_iobinding(self._binding)
