@@ -107,6 +107,7 @@ class Change:
     parties: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
+    model: str = ""
 
 
 class CallersCaps:

@@ -35,6 +35,8 @@ _SIGNATURES = ("signature", "content-digest", "digest", "content-md5", "x-amz-co
 
 TOOL_PREAMBLE = 800
 """Tokens of the provider's own instructions for using tools, which are in no request."""
+FRAMING = 32
+"""Tokens that the provider puts around each message."""
 MEDIA_TOKENS = 2000
 """Held for an image or a file, whose bytes say nothing of its tokens."""
 _REMEMBERED = 8192
@@ -120,7 +122,7 @@ class RequestBody:
         media: list[object] = []
         text = json.dumps(_without_media(parts, media), ensure_ascii=False)
         self._has_media = bool(media)
-        return len(text.encode(errors="surrogatepass")) + MEDIA_TOKENS * len(media)
+        return len(text.encode(errors="surrogatepass")) + FRAMING * len(parts) + MEDIA_TOKENS * len(media)
 
     def remember(self, usage: Usage) -> None:
         _known_sizes.update(dict.fromkeys(self._keys, usage))

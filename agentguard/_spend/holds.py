@@ -152,7 +152,7 @@ class Hold:
             if self.settled:
                 return
             self.settled = True
-            last = self.last_turn
+            last, change.model = self.last_turn, self.request.model
             if self.max_output is not None:
                 change.held, change.holds, change.parties = NONE - self.amount, -1, -1 if last is None else 0
             if last is None:

@@ -21,6 +21,7 @@ from agentguard._budgets.meters import (
 )
 from agentguard._budgets.scope import Scope, current_scope
 from agentguard._runtime.process import on_fork
+from agentguard._telemetry import metrics
 
 
 class _Lock:
@@ -80,6 +81,8 @@ class Tab:
         if self.upstream is not None and not self.upstream.apply(change, must_fit):
             return False
         if change.spent:
+            if self.upstream is None:
+                metrics.spent(change.spent.tokens, change.spent.dollars, change.model)
             for scope in self._scopes:
                 meter = scope.meter = scope.meter or Meter()
                 meter.spent += change.spent

@@ -3,22 +3,31 @@
 import inspect
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from agentguard._base import checks
 from agentguard._base.errors import Reason
 from agentguard._base.logs import describe, log
 from agentguard._telemetry import metrics, spans
+from agentguard._telemetry.origins import Origin, current_origin
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """``path`` is the budget or step concerned. ``str(event)`` is one line for a person."""
+    """Something that happened to the work. ``str(event)`` is one line for a person.
+
+    Attributes:
+        path: The budget or step concerned.
+        run_id: The resumable run that it happened in, if any.
+        tenant: What ``tenant=`` gave for that step, or for the nearest one around it that has one.
+    """
 
     kind: ClassVar[str]
     level: ClassVar[int] = logging.WARNING
     path: str
+    run_id: str | None = field(default=None, kw_only=True, compare=False)
+    tenant: str | None = field(default=None, kw_only=True, compare=False)
 
     @property
     def _subject(self) -> str:
@@ -27,6 +36,8 @@ class Event:
 
 @dataclass(frozen=True, slots=True)
 class Timeout(Event):
+    """A budget or an attempt ran out of its ``limit`` after ``elapsed`` seconds."""
+
     kind = "timeout"
     level = logging.INFO
     reason: Reason
@@ -85,6 +96,8 @@ class Overrun(Event):
 
 @dataclass(frozen=True, slots=True)
 class LoopBlocked(Event):
+    """The code at ``where`` has kept the event loop from running for ``seconds``."""
+
     kind = "loop_blocked"
     seconds: float
     where: str
@@ -112,6 +125,8 @@ class Stray(Event):
 
 @dataclass(frozen=True, slots=True)
 class BreakerChanged(Event):
+    """A step's breaker has opened, or closed again."""
+
     kind = "breaker"
     open: bool
 
@@ -121,6 +136,8 @@ class BreakerChanged(Event):
 
 @dataclass(frozen=True, slots=True)
 class Slow(Event):
+    """Work under a learned ``limit`` has passed its predicted ``p95``, and goes on."""
+
     kind = "slow"
     level = logging.INFO
     elapsed: float
@@ -194,7 +211,15 @@ _subscriptions: dict[Subscription, None] = {}
 
 
 def subscribe(callback: Callable[[Event], object]) -> Subscription:
-    """Call ``callback`` with every event of this process, in the thread where it happens."""
+    """Hear every event of this process.
+
+    Args:
+        callback: A plain function, called with each event in the thread where it happens. If it raises, that is
+            logged and the work goes on.
+
+    Returns:
+        Call it, or leave its ``with`` block, to unsubscribe.
+    """
     checks.function("callback", callback)
     if inspect.iscoroutinefunction(callback):
         raise TypeError("callback must be a plain function: events also happen where there is no event loop")
@@ -203,7 +228,11 @@ def subscribe(callback: Callable[[Event], object]) -> Subscription:
     return subscription
 
 
-def emit(event: Event) -> None:
+def emit(event: Event, origin: Origin | None = None) -> None:
+    """``origin`` is the call that it concerns, where that is not the one the caller is in."""
+    if (origin := origin or current_origin()) is not None:
+        run_id, tenant = origin.identify()
+        event = replace(event, run_id=event.run_id or run_id, tenant=event.tenant or tenant)
     log.log(event.level, "%s", event)
     spans.annotate(event.kind, event)
     metrics.count(event.kind, event.path)
@@ -212,3 +241,23 @@ def emit(event: Event) -> None:
             subscription.callback(event)
         except Exception as error:
             log.error("a subscriber failed on a %s event: %s", event.kind, describe(error))
+
+
+def add_log_context(record: logging.LogRecord) -> bool:
+    """A logging filter that sets ``record.run_id`` and ``record.tenant``, each None where there is none.
+
+    The ``agentguard`` logger has it already. Add it to a handler to use ``%(run_id)s`` for every logger's records.
+
+    Args:
+        record: Attributes that it already has are kept.
+    """
+    if isinstance(record.args, tuple) and record.args and isinstance(event := record.args[0], Event):
+        run_id, tenant = event.run_id, event.tenant
+    else:
+        run_id, tenant = (None, None) if (origin := current_origin()) is None else origin.identify()
+    vars(record).setdefault("run_id", run_id)
+    vars(record).setdefault("tenant", tenant)
+    return True
+
+
+log.addFilter(add_log_context)
