@@ -26,7 +26,7 @@ from agentguard._base.errors import (
     TooManyStrays,
     WorkerDied,
 )
-from agentguard._base.extras import needs_extra
+from agentguard._base.extras import needs_extra as needs_extra
 from agentguard._base.settings import configure
 from agentguard._budgets.api import (
     budget,
@@ -45,10 +45,12 @@ from agentguard._telemetry.events import subscribe
 
 if TYPE_CHECKING:
     from agentguard import agents as agents
+    from agentguard import budgets as budgets
     from agentguard import http as http
     from agentguard import runs as runs
     from agentguard import scheduling as scheduling
     from agentguard import stores as stores
+    from agentguard import sync as sync
     from agentguard import testing as testing
     from agentguard._codec.register import register_type
     from agentguard._isolation.command import run_process
@@ -96,7 +98,6 @@ __all__ = [
     "idempotency_key",
     "last_partial",
     "learned",
-    "needs_extra",
     "register_type",
     "remaining",
     "resumable",
@@ -126,7 +127,19 @@ _LAZY = {
     "step": "_steps.decorator",
     "stray_threads": "_isolation.threads",
 }
-_PARTS = ("agents", "budgets", "http", "prediction", "runs", "scheduling", "stores", "telemetry", "testing")
+_PARTS = (
+    "agents",
+    "budgets",
+    "http",
+    "prediction",
+    "runs",
+    "scheduling",
+    "steps",
+    "stores",
+    "sync",
+    "telemetry",
+    "testing",
+)
 
 if not TYPE_CHECKING:
 

@@ -27,7 +27,7 @@ class Portal:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._caller.has_left = True
+        self.caller.has_left = True
         self._loop.call_soon(self._closed.set)
 
     async def _open(self) -> None:
@@ -36,7 +36,7 @@ class Portal:
 
         async def keep_open() -> None:
             self._loop = running_loop()
-            self._closed, self._caller = self._loop.flag(), BlockedCaller(waiting)
+            self._closed, self.caller = self._loop.flag(), BlockedCaller(waiting)
             opened.set()
             await self._closed.wait()
 
@@ -54,7 +54,7 @@ class Portal:
         changed: dict[contextvars.ContextVar[Any], object] = {}
 
         async def work() -> None:
-            blocked_caller.set(self._caller)
+            blocked_caller.set(self.caller)
             try:
                 with scope:
                     result = await function()
@@ -64,13 +64,13 @@ class Portal:
             changed.update(our_variables(contextvars.copy_context()))
             waiting.call_soon(done.set)  # In line behind the callbacks that the work has sent.
 
-        self._caller.waiting = waiting
+        self.caller.waiting = waiting
         self._loop.call_soon(contextvars.copy_context().run, self._loop.spawn, work)
         try:
             # The work keeps to the deadline itself, and may have a partial result to return.
             await waiting.wait(done, shielded=True)
         except BaseException:
-            self._caller.has_left = True
+            self.caller.has_left = True
             scope.cancel(CallerLeft())
             await waiting.wait(done, CLEAN_UP_SECONDS, shielded=True)
             raise
