@@ -19,6 +19,7 @@ from typing import Any
 from agentguard._base.errors import BudgetExceeded, WorkerDied, leaves
 from agentguard._base.logs import log
 from agentguard._budgets.context import CallContext, Cleanup
+from agentguard._budgets.meters import worker_meter
 from agentguard._budgets.scope import Scope, internal_scope
 from agentguard._isolation.process.environment import Scratch, environment, lasting_folder, make_home
 from agentguard._isolation.worker import definitions, pickling
@@ -203,6 +204,7 @@ class _Server:
         # Entered outside any loop, so it only informs: it is the parent that ends the call.
         root = internal_scope(path or None, reschedulable=reschedulable)
         beats = Beats(root, lasting_folder(), lambda: self._parent.send("beat", number))
+        root.meter = worker_meter(lambda *question: self._parent.ask(number, "spend", *question))
         root.on_beat = beats.beat
         root.call = _RemoteCall(self._parent, number, beats)
         answer = b""

@@ -27,6 +27,7 @@ from agentguard._isolation.worker.channel import BEAT_SECONDS, Surroundings, pac
 from agentguard._isolation.worker.definitions import Definition, Outbound
 from agentguard._isolation.worker.pool import LOADING_SECONDS, Worker, pool
 from agentguard._runtime.loop import Loop, Timer, running_loop
+from agentguard._spend.charges import WorkerTab
 from agentguard._telemetry.events import emit
 from agentguard._telemetry.spans import trace_headers
 
@@ -58,6 +59,7 @@ async def run_in_process(
 
 class _Call:
     _worker: Worker
+    _tab: WorkerTab | None = None
 
     def __init__(
         self,
@@ -168,6 +170,8 @@ class _Call:
                 self._take_beat(announced=False)
         finally:
             reader.stop()
+            if self._tab is not None:
+                self._tab.close()
             if self._notices is not None:
                 self._notices.stop()
             pool.release(self._loop, worker, reusable=reusable)
@@ -282,6 +286,9 @@ class _Call:
                 answer = module and (getattr(module, "__file__", None), list(getattr(module, "__path__", ())))
             elif number != self._number or self._scope.expired:
                 raise RuntimeError("the isolated call has ended")
+            elif question == "spend":
+                self._tab = self._tab or WorkerTab(self._scope)
+                answer = self._tab.answer(*args)
             elif question == "last_partial":
                 answer = self._call.last_partial
             else:
