@@ -16,6 +16,7 @@ from contextlib import suppress
 
 import httpx
 import httpx2
+import requests
 
 import agentguard as ag
 from agentguard.http import guard
@@ -46,26 +47,34 @@ def serve() -> None:
         threading.Thread(target=answer, args=(listener.accept()[0],), daemon=True).start()
 
 
-async def cpu_seconds(client, url: str, requests: int) -> float:
+async def cpu_seconds(client, url: str, count: int) -> float:
     with ag.budget(600):
         began = time.process_time()
-        for _ in range(requests):
+        for _ in range(count):
             response = client.get(url)
             if asyncio.iscoroutine(response):
                 await response
-        return (time.process_time() - began) / requests
+        return (time.process_time() - began) / count
+
+
+def new_client(kind):
+    if kind is not requests.Session:
+        return kind(trust_env=False)
+    session = kind()
+    session.trust_env = False
+    return session
 
 
 async def compare(kind, base_url: str, rounds: int) -> None:
-    bare, guarded = kind(trust_env=False), guard(kind(trust_env=False))
-    for body, (path, requests) in BODIES.items():
+    bare, guarded = new_client(kind), guard(new_client(kind))
+    for body, (path, count) in BODIES.items():
         times = {bare: [], guarded: []}
         for turn in range(rounds):
             for client in (bare, guarded) if turn % 2 else (guarded, bare):
-                times[client].append(await cpu_seconds(client, base_url + path, requests))
+                times[client].append(await cpu_seconds(client, base_url + path, count))
         ratio = statistics.median(ours / theirs for ours, theirs in zip(times[guarded], times[bare], strict=True))
         theirs, ours = (statistics.median(times[client]) * 1e6 for client in (bare, guarded))
-        print(f"{kind.__module__ + '.' + kind.__name__:20}{body:14}{theirs:>10,.0f}{ours:>12,.0f}{ratio:>8.2f}")
+        print(f"{kind.__module__.partition('.')[0] + '.' + kind.__name__:20}{body:14}{theirs:>10,.0f}{ours:>12,.0f}{ratio:>8.2f}")
     for client in (bare, guarded):
         await client.aclose() if hasattr(client, "aclose") else client.close()
 
@@ -80,7 +89,7 @@ def main() -> None:
         try:
             base_url = f"http://127.0.0.1:{int(server.stdout.readline())}"
             print(f"{'client':20}{'body':14}{'bare µs':>10}{'guarded µs':>12}{'ratio':>8}")
-            for kind in (httpx.AsyncClient, httpx2.AsyncClient, httpx.Client, httpx2.Client):
+            for kind in (httpx.AsyncClient, httpx2.AsyncClient, httpx.Client, httpx2.Client, requests.Session):
                 comparison = compare(kind, base_url, rounds)
                 if hasattr(kind, "aclose"):
                     asyncio.run(comparison)
