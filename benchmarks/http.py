@@ -74,7 +74,8 @@ async def compare(kind, base_url: str, rounds: int) -> None:
                 times[client].append(await cpu_seconds(client, base_url + path, count))
         ratio = statistics.median(ours / theirs for ours, theirs in zip(times[guarded], times[bare], strict=True))
         theirs, ours = (statistics.median(times[client]) * 1e6 for client in (bare, guarded))
-        print(f"{kind.__module__.partition('.')[0] + '.' + kind.__name__:20}{body:14}{theirs:>10,.0f}{ours:>12,.0f}{ratio:>8.2f}")
+        name = f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+        print(f"{name:20}{body:14}{theirs:>10,.0f}{ours:>12,.0f}{ratio:>8.2f}")
     for client in (bare, guarded):
         await client.aclose() if hasattr(client, "aclose") else client.close()
 

@@ -1,6 +1,6 @@
 """What can be read from any client's error. Clients are recognised by shape, so that none is imported."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 MAX_CAUSES = 16
 
@@ -34,7 +34,9 @@ def attribute(thing: object, *path: str) -> object:
     """Follow attributes or keys. None where one is missing, or is a property that raises."""
     try:
         for name in path:
-            thing = thing.get(name) if isinstance(thing, Mapping) else getattr(thing, name, None)
+            if thing is None:
+                break
+            thing = thing.get(name) if isinstance(thing, dict) else getattr(thing, name, None)
     except Exception:
         return None
     return thing

@@ -7,8 +7,6 @@ from typing import Any
 from agentguard._base.error_facts import attribute
 
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
-_NOTABLE = re.compile(rb'"usage": ?\{|"finish_reason": ?"length"|"tool_calls": ?\[|"tool_use"|\[DONE\]')
-"""Most events are a word of text, and are not worth decoding."""
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -29,6 +27,8 @@ class ReplyReader:
 
     def feed(self, chunk: bytes) -> bytes:
         """Returns what the caller should get in the chunk's place."""
+        if self._streamed and not self._unread and chunk.endswith(b"\n\n") and not _is_notable(chunk):
+            return chunk
         searched = max(0, len(self._unread) - 3)
         self._unread += chunk
         if not self._streamed:
@@ -36,7 +36,7 @@ class ReplyReader:
         shown, start = [], 0
         for end in [match.end() for match in _EVENT_END.finditer(self._unread, searched)]:
             event, start = bytes(self._unread[start:end]), end
-            if not (_NOTABLE.search(event) and self._read_event(event)):
+            if not (_is_notable(event) and self._read_event(event)):
                 shown.append(event)
         del self._unread[:start]
         return b"".join(shown) if self._hide_usage else chunk
@@ -88,6 +88,11 @@ class ReplyReader:
         self._calls_tools |= any(kind in ("tool_use", "function_call", "custom_tool_call") for kind in kinds) or any(
             attribute(choice, part, "tool_calls") for choice in choices for part in ("message", "delta")
         )
+
+
+def _is_notable(events: bytes) -> bool:
+    """Most events are a word of text, and are not worth decoding."""
+    return b'_tokens"' in events or b'"tool_' in events or b'"length"' in events or b"[DONE]" in events
 
 
 def _items(reply: object, name: str) -> list[object]:

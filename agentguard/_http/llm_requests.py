@@ -57,8 +57,8 @@ def is_signed(headers: Mapping[str, str]) -> bool:
 class RequestBody:
     """The JSON of a model request."""
 
-    def __init__(self, api: Api, model: str, fields: dict[str, Any]) -> None:
-        self._api, self._model, self._fields = api, model, fields
+    def __init__(self, api: Api, model: str, content: bytes, fields: dict[str, Any]) -> None:
+        self._api, self._model, self._content, self._fields = api, model, content, fields
         self._keys: list[int] = []
         self._has_media = False
         self.asked_for_usage = False
@@ -76,9 +76,9 @@ class RequestBody:
         model = fields.get("model")
         if "anthropic_version" in fields and (match := _MODEL_IN_PATH.search(path)):
             model = unquote(match[1])
-        return cls(api, model, fields) if isinstance(model, str) else None
+        return cls(api, model, content, fields) if isinstance(model, str) else None
 
-    def describe(self, url: str, content: bytes, *, signed: bool) -> ModelRequest:
+    def describe(self, url: str, *, signed: bool) -> ModelRequest:
         fields = self._fields
         limits = [limit for name in _LIMIT_NAMES if (limit := _whole(fields.get(name)))]
         tools = fields.get("tools") if isinstance(fields.get("tools"), list) else None
@@ -94,7 +94,7 @@ class RequestBody:
             thinking_budget=_whole(attribute(fields, "thinking", "budget_tokens")),
             reasoning=effort not in (None, "none") or attribute(fields, "thinking", "type") == "adaptive",
             service_tier=tier if isinstance(tier, str) else None,
-            long_cache=b'"1h"' in content,
+            long_cache=self._api == "messages" and b'"1h"' in self._content,
             unbounded=self._has_media or has_hosted_tools or any(fields.get(name) for name in _SERVER_SIDE),
             choices=_whole(fields.get("n")) or 1,
             fixed_output=signed,
@@ -143,7 +143,12 @@ class RequestBody:
         if self._api == "chat" and fields.get("stream") and not attribute(options, "include_usage"):
             changes["stream_options"] = {**options, "include_usage": True}
             self.asked_for_usage = True
-        return json.dumps(fields | changes, separators=(",", ":")).encode() if changes else None
+        if not changes:
+            return None
+        if fields.keys().isdisjoint(changes) and self._content.endswith(b"}"):
+            # Writing a long conversation out again would take longer than all the rest.
+            return b"%b,%b" % (memoryview(self._content)[:-1], json.dumps(changes).encode()[1:])
+        return json.dumps(fields | changes, separators=(",", ":")).encode()
 
     def _limit_name(self) -> str:
         if self._api == "responses":

@@ -55,7 +55,7 @@ class Metering:
         if outer is not None and not outer.taken_over and not outer.settled:
             outer.taken_over, metering._hold, metering._is_guarded_agents = True, outer, True
         elif metering._body is not None:
-            request = metering._body.describe(metering._url, content, signed=metering._signed)
+            request = metering._body.describe(metering._url, signed=metering._signed)
             metering._is_guarded_agents = is_retry
             metering.claim = _claim_again(outer, request) if outer and is_retry else RequestClaim(request)
         return metering

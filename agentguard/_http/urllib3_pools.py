@@ -21,6 +21,9 @@ from agentguard._http.network import Proxy, send_all
 
 T = TypeVar("T")
 
+_READ_BUFFER = 64 * 1024
+"""Larger than the default, as each read from the socket also looks at the budget."""
+
 
 class OutOfTime(Exception):
     """Carries the budget's error through urllib3, which would retry that as a socket's timeout."""
@@ -138,7 +141,7 @@ class _BudgetedSocket(Proxy):
         return count
 
     def makefile(self, *args: object, **options: object) -> io.BufferedReader:
-        return io.BufferedReader(_SocketReader(self))
+        return io.BufferedReader(_SocketReader(self), _READ_BUFFER)
 
 
 class _SocketReader(io.RawIOBase):
