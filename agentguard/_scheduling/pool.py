@@ -1,7 +1,6 @@
 """``Pool``: a limited number of slots, given to the most urgent work, to tenants in turn, and to the shortest first."""
 
 import weakref
-from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from math import inf
 
@@ -9,6 +8,7 @@ from agentguard._base import checks
 from agentguard._base.checks import Seconds
 from agentguard._base.errors import StoreError
 from agentguard._base.settings import settings
+from agentguard._budgets.blocking_loop import drive
 from agentguard._budgets.protocols import Ending, Work
 from agentguard._budgets.scope import Scope, current_scope, work_inside
 from agentguard._learning import live
@@ -129,8 +129,8 @@ class Pool:
 
     def slot(
         self, task: str | None = None, *, priority: int = 0, expected: Seconds | None = None, tenant: str | None = None
-    ) -> AbstractAsyncContextManager[None]:
-        """Hold a slot for an ``async with`` block.
+    ) -> "HeldSlot":
+        """Hold a slot for a block: ``async with``, or ``with`` in blocking code.
 
         Args:
             task: The name under which the block's duration is learned.
@@ -146,7 +146,7 @@ class Pool:
                 raise ValueError("expected must be finite")
         tenant = None if tenant is None else checks.text("tenant", tenant)
         task = None if task is None else checks.text("task", task)
-        return _Block(self, self._slots, task, priority, expected, tenant)
+        return HeldSlot(self, self._slots, task, priority, expected, tenant)
 
     async def acquire(self, work: Work) -> Ticket:
         """Wait for a slot, for a step. If this is cancelled, nothing is held.
@@ -183,7 +183,7 @@ class Pool:
 on_fork(in_child=Pool._start_afresh)
 
 
-class _Block:
+class HeldSlot:
     """A crowd may be waiting in these, so one makes as few objects as it can."""
 
     __slots__ = ("_expected", "_pool", "_priority", "_slots", "_task", "_tenant", "_ticket", "_work")
@@ -219,6 +219,12 @@ class _Block:
         except BaseException:
             _give_up(self._pool, ticket, work)
             raise
+
+    def __enter__(self) -> None:
+        drive(self.__aenter__())
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        drive(self.__aexit__(kind, error, traceback))
 
     def _describe(self, outer: Scope | None) -> Work:
         work = work_inside(outer, self._task or UNNAMED_TASK)

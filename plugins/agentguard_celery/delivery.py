@@ -15,7 +15,7 @@ from celery.app.task import Context
 from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded, TimeLimitExceeded
 
 import agentguard as ag
-from agentguard.budgets import NOTHING, on_heartbeat
+from agentguard.budgets import NOTHING, on_heartbeat, read_caps, spend_report
 from agentguard.stores import Store, open_store
 from agentguard.telemetry import continue_trace
 from agentguard_celery import deadlines, messages
@@ -53,6 +53,9 @@ class Delivery:
         self.finished = False
         left = deadlines.time_left(sent_as, self.settings.clock, self.settings.skew)
         self.budget = ag.budget(left, name=task.name)
+        # It is entered inside the run, which then remembers what earlier deliveries spent.
+        caps: dict[str, Any] = read_caps(header(sent_as, messages.CAPS))
+        self._spending = ag.budget(**caps)
         self._trace = header(sent_as, messages.TRACE) or {}
 
     def serve(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -93,7 +96,8 @@ class Delivery:
             try:
                 async with ag.resumable(self.run_id, store=self.settings.store, lease=self.settings.lease) as run:
                     entered = True
-                    result = await body()
+                    with self._spending:
+                        result = await body()
                 self.finished = run.finished
                 return result
             except ag.RunLocked:
@@ -190,7 +194,7 @@ class RemoteDelivery(Delivery):
 
     def _news(self) -> dict[str, Any]:
         done, total, partial = self._latest
-        news = {"beats": self._beats, "done": done, "total": total}
+        news = {"beats": self._beats, "done": done, "total": total, "spent": spend_report(self._spending)}
         if partial is not NOTHING:
             with suppress(ag.CheckpointError):
                 news["partial"] = messages.pack(partial, self.task.guarded_types())

@@ -11,7 +11,7 @@ import celery
 from celery import signals
 
 import agentguard as ag
-from agentguard.budgets import current_budget
+from agentguard.budgets import current_budget, lend_spend
 from agentguard.stores import Store, open_store
 from agentguard.stores.codec import KnownTypes
 from agentguard.telemetry import flush_traces, trace_headers
@@ -94,7 +94,7 @@ class Guard:
             self._remotes[task.name] = remote_step(self.app.tasks[task.name], open_store(self._settings.store))
         return self._remotes[task.name]  # type: ignore[no-any-return]
 
-    def _stamp(self, headers: dict[str, Any], body: Any, **_: Any) -> None:
+    def _stamp(self, sender: str, headers: dict[str, Any], body: Any, **_: Any) -> None:
         message = body if isinstance(body, dict) else headers  # Celery's first protocol has these in the body.
         clock, seconds, trace = self._settings.clock, ag.remaining(), trace_headers()
         request = celery.current_task.request if celery.current_task else None
@@ -104,8 +104,22 @@ class Guard:
             seconds, trace = math.inf if left is None else left, trace or messages.header(request, messages.TRACE)
         if message.get("eta"):
             seconds = math.inf  # It is meant for later, when its sender will not be waiting.
+        if messages.RUN_ID not in headers:
+            _warn_if_capped(sender)
         headers.pop(deadlines.DEADLINE, None)
         headers.update(deadlines.stamp(seconds, clock), **{messages.TRACE: trace or {}})
+
+
+_warned_of: set[str] = set()
+
+
+def _warn_if_capped(name: str) -> None:
+    """Nobody waits for this message's reply, so nothing can charge its spending to the sender's caps."""
+    if name not in _warned_of:
+        with lend_spend(f"Celery task {name!r}, sent without guard.remote(),") as loan:
+            loan.settle(None)
+        if loan.caps:
+            _warned_of.add(name)
 
 
 def _is_chosen(base: type, option: str) -> bool:

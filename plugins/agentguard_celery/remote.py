@@ -17,7 +17,7 @@ from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 
 import agentguard as ag
-from agentguard.budgets import NOTHING, mark_provisional
+from agentguard.budgets import NOTHING, lend_spend, mark_provisional
 from agentguard.steps import options_of
 from agentguard.stores import Store
 from agentguard_celery import messages
@@ -103,14 +103,20 @@ class _RemoteCall:
         """For each message that is under way."""
         self._is_between_retries = False
         self._beats = 0
+        self._caps: dict[str, float] = {}
 
     async def reply(self) -> dict[str, Any]:
-        try:
-            reply = await (_in_thread(self._run_here) if self._task.app.conf.task_always_eager else self._wait())
-        finally:
-            if self._stop_keys:
-                with anyio.move_on_after(STOP_GRACE, shield=True):
-                    await _in_thread(self._stop)
+        if self._task.app.conf.task_always_eager:
+            return await _in_thread(self._run_here)  # Inside our own budget, which hears and counts all by itself.
+        async with lend_spend(f"Celery task {self._task.name!r}") as loan:
+            self._caps = loan.caps
+            try:
+                reply = await self._wait()
+                loan.settle(reply.get("spent"))
+            finally:
+                if self._stop_keys:
+                    with anyio.move_on_after(STOP_GRACE, shield=True):
+                        await _in_thread(self._stop)
         self._hear(reply)
         return reply
 
@@ -150,7 +156,11 @@ class _RemoteCall:
         return result.result if result.successful() else self._not_run(result.result)
 
     def _send(self, task_id: str) -> None:
-        headers = {messages.RUN_ID: self._run_id, messages.STOP_KEY: self._stop_keys[task_id]}
+        headers = {
+            messages.RUN_ID: self._run_id,
+            messages.STOP_KEY: self._stop_keys[task_id],
+            messages.CAPS: self._caps,
+        }
         self._task.apply_async(
             self._args, self._kwargs, task_id=task_id, headers=headers, reply_to=_inbox(self._task).address
         )

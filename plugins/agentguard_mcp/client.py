@@ -6,12 +6,13 @@ import itertools
 from contextlib import suppress
 from typing import Any
 
+from mcp import MCPError
 from mcp.client import Client, ClientMiddleware, MCPMessage, NotificationFilter, SendNext
 
 import agentguard as ag
-from agentguard.budgets import Budget, beat, current_budget
+from agentguard.budgets import Budget, beat, current_budget, lend_spend
 from agentguard.http import budget_hidden
-from agentguard_mcp.meta import amount, entries_for
+from agentguard_mcp.meta import CAPS_KEY, SPENT_KEY, amount, entries_for
 
 
 def _take_progress(budget: Budget, done: object, total: object) -> None:
@@ -26,6 +27,19 @@ async def _send(message: MCPMessage[Any], call_next: SendNext) -> dict[str, Any]
     # The transport's tasks take on this context. An expiry in one, from a guarded HTTP client, would end the session.
     with budget_hidden():
         return await call_next(message)
+
+
+async def _call_tool(message: MCPMessage[Any], call_next: SendNext) -> dict[str, Any]:
+    async with lend_spend(f"MCP tool {message.params.get('name')!r}") as loan:
+        try:
+            result = await _send(message.with_meta({CAPS_KEY: loan.caps}), call_next)
+        except MCPError as error:
+            if isinstance(error.data, dict) and SPENT_KEY in error.data:
+                loan.settle(error.data[SPENT_KEY])
+            raise
+        meta = result.get("_meta")
+        loan.settle(meta.get(SPENT_KEY) if isinstance(meta, dict) else None)
+    return result
 
 
 class _Requests:
@@ -44,7 +58,8 @@ class _Requests:
             self.waiting[str(token)] = budget
             try:
                 entries = {"progressToken": token, **entries_for(budget.remaining)}
-                result = await _send(message.with_meta(entries), call_next)
+                send = _call_tool if message.method == "tools/call" else _send
+                result = await send(message.with_meta(entries), call_next)
             finally:
                 self.waiting.pop(str(token), None)
         return result

@@ -1,10 +1,12 @@
-"""The time left, as an entry in a request's ``_meta``. The trace travels beside it, put there by mcp itself."""
+"""The time left and the spending, as entries in ``_meta``. The trace travels beside them, put there by mcp itself."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 TIMEOUT_KEY = "agentguard/timeout-ms"
+CAPS_KEY = "agentguard/caps"
+SPENT_KEY = "agentguard/spent"
 _MOST_MILLISECONDS = 10**15
 
 

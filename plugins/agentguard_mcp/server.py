@@ -7,13 +7,14 @@ from typing import Any
 
 import anyio
 from anyio.lowlevel import RunVar
+from mcp import MCPError
 from mcp.server import CallNext, HandlerResult, MCPServer, OutgoingMiddleware, ServerRequestContext
 from mcp.server.mcpserver.exceptions import ToolError, UnexpectedToolError
-from mcp.types import CallToolResult, TextContent
+from mcp.types import CallToolResult, Result, TextContent
 
 import agentguard as ag
-from agentguard.budgets import leave_caller
-from agentguard_mcp.meta import seconds_in
+from agentguard.budgets import leave_caller, read_caps, spend_report
+from agentguard_mcp.meta import CAPS_KEY, SPENT_KEY, seconds_in
 from agentguard_mcp.progress import Relay
 
 MAX_NAMES = 1000
@@ -61,19 +62,29 @@ class ServerGuard:
         name = self._step_name((ctx.params or {}).get("name"))
         given = seconds_in(ctx.meta)
         step = self.step.with_options(name=name, timeout=min(given, self.max_seconds))
+        received = (ctx.meta or {}).get(CAPS_KEY)
+        caps: dict[str, Any] = read_caps(received)
+        budget = ag.budget(**caps)
         cut_off = False
         try:
-            with ag.budget() as budget:
+            with budget:
                 leave_caller(budget)  # A server in its caller's process is no part of the caller's step or run.
                 result = await _with_progress(step, budget, ctx, call_next)
         except ag.BudgetExceeded as error:
             cut_off, result = True, self._timed_out(error, given)
+        except ag.SpendExceeded as error:
+            result = CallToolResult(content=[TextContent(type="text", text=_spend_text(error))], is_error=True)
+        except MCPError as error:
+            if received is not None and isinstance(data := error.data or {}, dict):
+                error.error.data = {**data, SPENT_KEY: spend_report(budget)}
+            raise
         except anyio.get_cancelled_exc_class():
             cut_off = True
             raise
         finally:
             _replace_stray_threads(cut_off)
-        return result
+        # What a tool costs is told only to a client that asks.
+        return result if received is None else _with_meta(result, {SPENT_KEY: spend_report(budget)})
 
     def _timed_out(self, error: ag.BudgetExceeded, given: float) -> CallToolResult:
         whose = {given: "the caller's", self.max_seconds: "the server's"}.get(error.limit, "its own")
@@ -88,6 +99,18 @@ def _timeout_text(error: ag.BudgetExceeded, whose: str) -> str:
     return f"The tool timed out after {error.elapsed:.3g} s: {why}. It may have done part of its work."
 
 
+def _spend_text(error: ag.SpendExceeded) -> str:
+    return f"The tool ran out of {error.unit}: its cap was {error.limit:g}. It may have done part of its work."
+
+
+def _with_meta(result: HandlerResult, entries: dict[str, Any]) -> HandlerResult:
+    if isinstance(result, dict):
+        return {**result, "_meta": {**(result.get("_meta") or {}), **entries}}
+    if isinstance(result, Result):
+        return result.model_copy(update={"meta": {**(result.meta or {}), **entries}})
+    return result
+
+
 def explain_own_timeouts(server: MCPServer[Any]) -> None:
     """``MCPServer`` takes the expiry of a tool's own step or budget for a crash, and hides it from middleware."""
     call_tool = server.call_tool
@@ -98,6 +121,8 @@ def explain_own_timeouts(server: MCPServer[Any]) -> None:
         except UnexpectedToolError as error:
             if isinstance(error.__cause__, ag.BudgetExceeded):
                 raise ToolError(_timeout_text(error.__cause__, "its own")) from error.__cause__
+            if isinstance(error.__cause__, ag.SpendExceeded):
+                raise ToolError(_spend_text(error.__cause__)) from error.__cause__
             raise
 
     server.call_tool = explained  # type: ignore[method-assign]

@@ -70,6 +70,26 @@ def test_heartbeats_keep_the_caller_waiting_and_bring_progress_and_partial_resul
     assert (error.reason, error.partial) == ("idle", ("page", 20))
 
 
+def test_a_remote_call_spends_within_a_share_of_the_callers_cap_over_all_its_retries(tasks):
+    buy = tasks.guard.remote(tasks.buy)
+
+    async def main():
+        with ag.budget(dollars=7) as scope:
+            assert (await buy(2), scope.spent.dollars) == ("bought", 2)
+            with pytest.raises(ag.SpendExceeded) as caught:
+                await buy(3)
+            assert (caught.value.unit, caught.value.limit, scope.spent.dollars) == ("dollars", 2.5, 4)
+
+    asyncio.run(main())
+
+
+def test_spending_that_cannot_come_back_is_warned_of_once(tasks, caplog):
+    tasks.buy.delay(1).get(60)
+    with ag.budget(dollars=7):
+        assert [tasks.buy.delay(1).get(60) for _ in range(2)] == ["bought"] * 2
+    assert caplog.text.count("Celery task 'buy', sent without guard.remote(), reports no spending") == 1
+
+
 @pytest.mark.parametrize("backend", ["rpc://", "db+sqlite:///{}/results.db", "file://{}"])
 def test_remote_calls_work_on_other_result_backends(deploy, backend, tmp_path):
     with deploy(backend.format(tmp_path)) as tasks:

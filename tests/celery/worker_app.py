@@ -222,6 +222,14 @@ async def report(request, error, traceback):
     await effect(f"reported {error!r}")
 
 
+@task(bind=True, default_retry_delay=0)
+async def buy(self, tries: int):
+    ag.spend(dollars=1)
+    if self.request.retries + 1 < tries:
+        raise self.retry()
+    return "bought"
+
+
 @task
 async def factorial(number: int):
     return number * await factorial(number - 1) if number else 1

@@ -47,6 +47,13 @@ def build(exporter=None, **limits):
     stopped = []
 
     @server.tool()
+    def buy(dollars: float, then: str = "") -> str:
+        ag.spend(dollars=dollars)
+        if then:
+            raise MCPError(-32000, "refused") if then == "refuse" else RuntimeError(then)
+        return "bought"
+
+    @server.tool()
     def report() -> dict[str, object]:
         return {
             "left": ag.remaining(),

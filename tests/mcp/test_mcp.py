@@ -104,7 +104,7 @@ async def test_heartbeats_in_a_tool_keep_the_caller_alive_and_silence_does_not(c
     with ag.budget(idle=0.6) as budget:
         await client.call_tool("beating", {"count": 15, "counted": False})
         await client.session.call_tool("beating", {"count": 15})
-        assert (budget.progress.done, budget.progress.total) == (15, 15)
+        assert heard[-1] == (15, 15)
     with expires(60, "idle", idle=0.2):
         await client.call_tool("polite")
 
@@ -211,3 +211,32 @@ def test_the_example_runs():
     example = ROOT / "docs" / "examples" / "mcp_agent.py"
     output = subprocess.run([sys.executable, example], check=True, stdout=subprocess.PIPE, text=True).stdout
     assert output.splitlines() == ["indexed 8 pages", "search gave up: deadline", "the server stopped 1 search"]
+
+
+async def test_a_tools_spending_is_charged_to_the_caller_and_held_to_a_share_of_its_cap(client):
+    with ag.budget(dollars=10) as scope:
+        assert not (await client.call_tool("buy", {"dollars": 2})).is_error
+        assert (await client.call_tool("buy", {"dollars": 1, "then": "crash"})).is_error
+        with pytest.raises(MCPError):
+            await client.call_tool("buy", {"dollars": 1, "then": "refuse"})
+        refused = await client.call_tool("buy", {"dollars": 5})
+    assert "ran out of dollars: its cap was 3" in refused.content[0].text
+    assert scope.spent.dollars == 4
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_a_server_in_the_callers_process_charges_it_once(mode):
+    with ag.budget(dollars=10) as outer:
+        async with guard(Client(build(), mode=mode)) as client:
+            with ag.budget() as inner:
+                await client.call_tool("buy", {"dollars": 2})
+    assert (inner.spent.dollars, outer.spent.dollars) == (2, 2)
+
+
+async def test_an_unguarded_server_under_a_cap_is_warned_of(caplog):
+    server = MCPServer("plain")
+    server.tool(name="uncounted")(lambda: "done")
+    async with guard(Client(server)) as client:
+        with ag.budget(dollars=1):
+            await client.call_tool("uncounted")
+    assert "MCP tool 'uncounted' reports no spending" in caplog.text

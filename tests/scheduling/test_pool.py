@@ -139,6 +139,23 @@ def test_a_rate_holds_across_loops_and_outlives_the_loop_that_first_waited_for_i
     assert len(starts) >= 8 and starts[-1] - starts[0] > 0.29
 
 
+def test_blocking_code_waits_for_a_slot_within_its_budget():
+    pool = Pool(1)
+
+    def use(seconds):
+        with ag.budget(seconds), pool.slot():
+            return pool.in_use
+
+    with ThreadPoolExecutor() as threads:
+        with pool.slot():
+            with pytest.raises(ag.BudgetExceeded):
+                contextvars.Context().run(use, 0.01)
+            waiter = threads.submit(contextvars.Context().run, use, 60)
+            eventually(lambda: pool.waiting)
+            assert use(60) == 1  # On the slot that this thread holds.
+        assert (waiter.result(), is_idle(pool)) == (1, True)
+
+
 def test_a_forked_child_has_none_of_its_parents_holders():
     source = """
         import asyncio, os, threading
