@@ -21,6 +21,7 @@ from agentguard._scheduling.shared_slots import SharedSlots
 from agentguard._stores.limits import SharedLimits, SharesLimits
 from agentguard._stores.protocol import Store
 from agentguard._stores.urls import open_store
+from agentguard._telemetry import metrics
 
 MAX_NAME_LENGTH = 512
 UNNAMED_TASK = "pool slot"
@@ -65,6 +66,7 @@ class Pool:
         self._limits = None if store is None else _limits_of(open_store(store), name)
         self._slots = self._new_slots()
         _pools.add(self)
+        metrics.pools.add(self)
 
     def _new_slots(self) -> LocalSlots:
         if self._limits is None:
@@ -161,7 +163,7 @@ class Pool:
         try:
             if ticket.granted is None:
                 await ticket.flag.wait()
-            _begin(ticket)
+            _begin(self, ticket)
         except BaseException:
             _give_up(self, ticket, work)
             raise
@@ -215,7 +217,7 @@ class HeldSlot:
                         await ticket.flag.wait()
             elif ticket.granted is None:
                 await ticket.flag.wait()
-            _begin(ticket)
+            _begin(self._pool, ticket)
         except BaseException:
             _give_up(self._pool, ticket, work)
             raise
@@ -263,16 +265,19 @@ def _request(
     return ticket
 
 
-def _begin(ticket: Ticket) -> None:
+def _begin(pool: Pool, ticket: Ticket) -> None:
     if ticket.error is not None:
         raise ticket.error
     if ticket.starting:
         ticket.slots.note_start(ticket)
+    if ticket.has_queued:
+        metrics.pool_waited(pool.name, ticket.waited, granted=True)
     _held.set(ticket)
 
 
 def _give_up(pool: Pool, ticket: Ticket, work: Work | None) -> None:
     ticket.slots.release(ticket)  # It may have been granted in the same moment.
+    metrics.pool_waited(pool.name, ticket.waited, granted=False)
     if work is not None and work.task:
         work.pool, work.waited = pool.name, ticket.waited
         live.record(work, Ending(0.0, "cancelled", None, cause="pool"))

@@ -29,6 +29,7 @@ class TicketOffice(Protocol):
 class Ticket:
     """One request for a slot, from its wait to its release."""
 
+    has_queued = False
     expected = 0.0
     order: int
     """Its length class, then its place of arrival, as one number: the garbage collector has no need to visit it."""
@@ -66,7 +67,7 @@ class Ticket:
         return self.order % _PLACES
 
     def queue_as(self, expected: float, number: int) -> None:
-        self.expected, self.flag = expected, self.loop.flag()
+        self.has_queued, self.expected, self.flag = True, expected, self.loop.flag()
         self.order = (round(_CLASSES_PER_DOUBLING * log2(expected if expected > 1e-4 else 1e-4)) * _PLACES) + number
 
     def holder_around(self) -> "Ticket | None":

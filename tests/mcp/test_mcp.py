@@ -15,6 +15,7 @@ from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
 
 import agentguard as ag
+from agentguard.budgets import on_heartbeat
 from agentguard_mcp import TIMEOUT_KEY, guard
 from tests.http.clients import PATIENCE, expires
 from tests.http.servers import ROOT, in_another_process
@@ -101,7 +102,9 @@ async def test_a_hundred_hung_sync_tools_starve_nothing(client):
 
 
 async def test_heartbeats_in_a_tool_keep_the_caller_alive_and_silence_does_not(client):
+    heard = []
     with ag.budget(idle=0.6) as budget:
+        on_heartbeat(budget, lambda done, total, partial: heard.append((done, total)))
         await client.call_tool("beating", {"count": 15, "counted": False})
         await client.session.call_tool("beating", {"count": 15})
         assert heard[-1] == (15, 15)
