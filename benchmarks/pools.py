@@ -5,6 +5,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import functools
 import itertools
 import multiprocessing
@@ -14,6 +15,8 @@ import tempfile
 import time
 from statistics import median, quantiles
 
+import anyio
+
 import agentguard as ag
 from agentguard.scheduling import Pool
 from benchmarks.scheduling import cpu_seconds, line, table, virtually
@@ -22,18 +25,30 @@ from tests.stores.servers import running_postgres, running_redis
 TIMEOUT = 10_000_000
 
 
-def pooled(rng):
+def pooled(rng, timeout=lambda: ag.budget(TIMEOUT)):
     pool = Pool(8)
 
     async def use():
-        with ag.budget(TIMEOUT):
+        with timeout():
             async with pool.slot(priority=rng.randint(0, 2), expected=rng.uniform(1, 100)):
                 await asyncio.sleep(10)
 
     return use
 
 
-def with_semaphore(rng, slots=8):
+def with_fail_after(rng):
+    semaphore = asyncio.Semaphore(8)
+
+    async def use():
+        rng.randint(0, 2), rng.uniform(1, 100)
+        with anyio.fail_after(TIMEOUT):
+            async with semaphore:
+                await asyncio.sleep(10)
+
+    return use
+
+
+def with_asyncio_timeout(rng, slots=8):
     semaphore = asyncio.Semaphore(slots)
 
     async def use():
@@ -42,6 +57,14 @@ def with_semaphore(rng, slots=8):
             await asyncio.sleep(10)
 
     return use
+
+
+def as_step(rng):
+    return functools.partial(ag.step(asyncio.sleep, pool=Pool(8), timeout=TIMEOUT), 10)
+
+
+def without_timeout(rng):
+    return pooled(rng, contextlib.nullcontext)
 
 
 async def gather_crowd(contender, leave, count):
@@ -60,17 +83,24 @@ def measure(contender, count, *, leave=False):
 
 
 def crowd():
-    table("Waiters, each with a timeout", "Pool", "asyncio.Semaphore", "Ratio")
-    for count in (3_000, 30_000):
-        rounds = [[measure(contender, count)[0] for contender in (pooled, with_semaphore)] for _ in range(3)]
-        ours, theirs = map(min, zip(*rounds, strict=True))
-        line(f"{count:,}", f"{ours:.2f} s", f"{theirs:.2f} s", f"{ours / theirs:.2f}")
+    contenders = {
+        "asyncio.Semaphore under anyio.fail_after": with_fail_after,
+        "asyncio.Semaphore under asyncio.timeout": with_asyncio_timeout,
+        "pool.slot()": without_timeout,
+        "pool.slot() in a budget": pooled,
+        "a step with pool= and timeout=, and its history": as_step,
+    }
+    rounds = [[measure(contender, 30_000)[0] for contender in contenders.values()] for _ in range(3)]
+    best = [min(times) for times in zip(*rounds, strict=True)]
+    table("30,000 waiters", "CPU", "÷ the first", "÷ the second")
+    for name, seconds in zip(contenders, best, strict=True):
+        line(name, f"{seconds:.2f} s", *(f"{seconds / peer:.2f}" for peer in best[:2]))
 
 
 def cancel():
     table("100,000 cancelled", "CPU", "A tenth of them", "Ratio", "Without the collector")
-    unlimited = functools.partial(with_semaphore, slots=10**6)
-    for name, contender in (("waiters in a pool", pooled), ("tasks that queue for nothing", unlimited)):
+    unlimited = functools.partial(with_asyncio_timeout, slots=10**6)
+    for name, contender in (("waiters in a pool", without_timeout), ("tasks that queue for nothing", unlimited)):
         large, small = (min(measure(contender, size, leave=True) for _ in range(2)) for size in (100_000, 10_000))
         ratios = (f"{big / little:.1f}" for big, little in zip(large, small, strict=True))
         line(name, f"{large[0]:.2f} s", f"{small[0]:.3f} s", *ratios)

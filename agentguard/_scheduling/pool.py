@@ -262,6 +262,8 @@ def _request(
         if work is not None and work.task and (estimate := live.forecast(work)) is not None:
             expected = mean_of(estimate)
         slots.join(ticket, expected)
+    if work is not None and work.task:
+        live.watch_pool(work, pool)
     return ticket
 
 
@@ -278,7 +280,9 @@ def _begin(pool: Pool, ticket: Ticket) -> None:
 def _give_up(pool: Pool, ticket: Ticket, work: Work | None) -> None:
     ticket.slots.release(ticket)  # It may have been granted in the same moment.
     metrics.pool_waited(pool.name, ticket.waited, granted=False)
-    if work is not None and work.task:
+    scope = current_scope()
+    # uvloop's timers may fire a moment early.
+    if work is not None and work.task and scope is not None and (scope.remaining < 0.002 or scope.expired_scope()):
         work.pool, work.waited = pool.name, ticket.waited
         live.record(work, Ending(0.0, "cancelled", None, cause="pool"))
 

@@ -13,10 +13,13 @@ import pytest
 
 import agentguard as ag
 from agentguard._budgets.protocols import Work
+from agentguard._history.pools import pool_states
+from agentguard._history.writer import history_for
 from agentguard._learning import live
 from agentguard._runtime.loop import running_loop
 from agentguard._scheduling.pool_queue import Ticket
 from agentguard.scheduling import Pool
+from agentguard.stores import open_store
 from tests.scheduling.helpers import nap, timed
 from tests.support import (
     eventually,
@@ -137,6 +140,23 @@ def test_a_rate_holds_across_loops_and_outlives_the_loop_that_first_waited_for_i
     with ThreadPoolExecutor() as threads:
         list(threads.map(run_really, ["asyncio", "uvloop", "trio"], [functools.partial(main, 2)] * 3))
     assert len(starts) >= 8 and starts[-1] - starts[0] > 0.29
+
+
+def test_history_shows_the_waiting_line_and_the_calls_that_expired_in_it():
+    pool, store = Pool(1, name="gpus"), open_store()
+    step = ag.step(nap, pool=pool)
+
+    async def main():
+        calls = [asyncio.create_task(step(600)) for _ in range(3)]
+        await asyncio.to_thread(eventually, lambda: [each.waiting for each in pool_states(store)] == [2])
+        with pytest.raises(ag.BudgetExceeded), ag.budget(0.01):
+            await step(1)
+        for call in calls[::-1]:
+            call.cancel()
+
+    asyncio.run(main())
+    history_for(store).flush()
+    assert [row.pool for row in history_for(store).recent(10) if row.cause == "pool"] == ["gpus"]
 
 
 def test_blocking_code_waits_for_a_slot_within_its_budget():
