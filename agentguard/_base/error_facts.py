@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from agentguard._base.errors import SpendExceeded, leaves
+
 MAX_CAUSES = 16
 
 
@@ -28,6 +30,11 @@ def related(error: BaseException) -> Iterator[BaseException]:
             yield link
             if isinstance(link, BaseExceptionGroup):
                 waiting.extend(link.exceptions)
+
+
+def out_of_money(error: BaseException) -> bool:
+    """Whether it is a ``SpendExceeded``, however wrapped. That says nothing about the service that was to be called."""
+    return all(any(isinstance(link, SpendExceeded) for link in related(leaf)) for leaf in leaves(error))
 
 
 def attribute(thing: object, *path: str) -> object:

@@ -51,7 +51,7 @@ def api_of(path: str) -> Api | None:
 
 
 def is_signed(headers: Mapping[str, str]) -> bool:
-    return headers.get("authorization", "").startswith("AWS4-") or any(name in headers for name in _SIGNATURES)
+    return any(name.lower() in _SIGNATURES or value[:5] == "AWS4-" for name, value in headers.items())
 
 
 class RequestBody:

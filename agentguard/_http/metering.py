@@ -13,6 +13,7 @@ from agentguard._http.llm_replies import ReplyReader
 from agentguard._http.llm_requests import RequestBody, api_of, is_signed
 from agentguard._spend import Hold, ModelRequest, Usage, is_capped
 from agentguard._spend.holds import RequestClaim, count_only, open_hold
+from agentguard._spend.prices import load_in_background
 from agentguard._spend.tab import Tab
 
 _UNMETERED = re.compile(r"/(images|audio|videos|batches|fine_tuning|threads|responses/compact)\b")
@@ -50,6 +51,8 @@ class Metering:
             if metering._body is None:
                 return None
             metering._signed = is_signed(headers)
+        else:
+            load_in_background()  # While the model answers.
         outer = None if api == "embeddings" else open_hold.get()
         is_retry = outer is not None and headers.get(llm_sdks.RETRIES_TAKEN, "0") != "0"
         if outer is not None and not outer.taken_over and not outer.settled:

@@ -195,23 +195,24 @@ class RequestClaim(Claim[Hold]):
         self.is_party = last_turn is None or not last_turn.is_party
 
     async def hold(self) -> Hold:
-        if not self._check_caps():
+        caps = self.tab.caps()
+        if not caps:
             return self._new_hold()
+        await self._price.ready()
+        self._check(caps)
         hold = await self.granted()
         await self.commit(hold.release)
         return hold
 
-    def _check_caps(self) -> bool:
-        caps = self.tab.caps()
+    def _check(self, caps: list[Meter]) -> None:
         for cap in caps:
             if cap.limit.dollars != inf:
                 self._price.require(cap.path)
-        if caps and self._request.unbounded:
+        if self._request.unbounded:
             log_once(
                 f"a request to {self._request.model!r} has media, context held by the server or hosted tools. Their "
                 "cost cannot be known beforehand, so it is charged afterwards and may pass a cap"
             )
-        return bool(caps)
 
     def _new_hold(self) -> Hold:
         hold = Hold(self._request, self._price, self.tab, self.holders)

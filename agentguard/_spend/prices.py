@@ -3,6 +3,7 @@
 import importlib
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache, lru_cache
@@ -13,6 +14,8 @@ from agentguard._base.errors import MissingExtra
 from agentguard._base.extras import needs_extra
 from agentguard._base.settings import settings
 from agentguard._budgets.meters import Spend
+from agentguard._runtime.loop import running_loop
+from agentguard._runtime.process import critical_section, on_fork, start_thread
 from agentguard._spend.models import ModelRequest
 from agentguard._spend.usage import Usage
 
@@ -53,20 +56,30 @@ class Price:
 
     def __init__(self, request: ModelRequest) -> None:
         self._request = request
-        self._period = period = int(time.time() // _PERIOD)
-        usual = self._tiers(None, period)
-        self.is_known = usual is not None
-        self._usual = usual or _FREE
-        # The tier that was asked for may be refused, and a price may change while the request is under way.
-        asked = {self._tiers(tier, when) for tier in {None, request.service_tier} for when in (period, period + 1)}
-        self._possible = [tiers or _FREE for tiers in asked]
+        self._period = int(time.time() // _PERIOD)
+        self._possible: set[Tiers] = set()
+        own = settings.prices
+        given = own(request.model) if callable(own) else own and own.get(request.model)
+        self._own = ((0, Rates.of(checks.price(f"the price of {request.model!r}", given))),) if given else None
+        if self._own is None:
+            load_in_background()
+
+    async def ready(self) -> None:
+        """Wait for the published prices, whose import would stop the event loop for a fifth of a second."""
+        if self._own is None and not _loading.done():
+            loop = running_loop()
+            loaded = loop.flag()
+            _loading.add_done_callback(lambda _: loop.call_soon(loaded.set))
+            with loop.real_work(takes_no_time=True):
+                await loaded.wait()
 
     def _tiers(self, service_tier: str | None, period: int) -> Tiers | None:
-        request, own = self._request, settings.prices
-        given = own(request.model) if callable(own) else own and own.get(request.model)
-        if given:
-            return ((0, Rates.of(checks.price(f"the price of {request.model!r}", given))),)
-        return _published(request.model, request.provider, request.url, service_tier, period)
+        request = self._request
+        return self._own or _published(request.model, request.provider, request.url, service_tier, period)
+
+    @property
+    def is_known(self) -> bool:
+        return self._tiers(None, self._period) is not None
 
     def require(self, path: str) -> None:
         """Refuse a model that a dollar cap could not hold."""
@@ -85,6 +98,10 @@ class Price:
 
     def worst(self, input_tokens: int, output_tokens: int) -> Spend:
         """The cost at the dearest rates that can apply."""
+        if not self._possible:
+            # The tier that was asked for may be refused, and a price may change while the request is under way.
+            asked, periods = {None, self._request.service_tier}, (self._period, self._period + 1)
+            self._possible = {self._tiers(tier, period) or _FREE for tier in asked for period in periods}
         dollars = 0.0
         for tiers in self._possible:
             rates = _rates_at(tiers, input_tokens)
@@ -94,8 +111,7 @@ class Price:
         return Spend(input_tokens + output_tokens, round(dollars, 12))
 
     def cost(self, usage: Usage) -> Spend:
-        tiers = self._tiers(usage.service_tier, self._period) if usage.service_tier else None
-        rates = _rates_at(tiers or self._usual, usage.input)
+        rates = _rates_at(self._tiers(usage.service_tier, self._period) or _FREE, usage.input)
         tokens = (
             max(0, usage.input - usage.cache_read - usage.cache_write - usage.audio_input) * rates.input
             + usage.cache_read * rates.cache_read
@@ -135,6 +151,24 @@ def _bundled_data() -> Any:
     except ImportError:
         return None
     return importlib.import_module("genai_prices.data_snapshot").DataSnapshot(providers, from_auto_update=False)
+
+
+_loading: Future[None] = Future()
+
+
+@cache
+def load_in_background() -> None:
+    def load() -> None:
+        # A failure is met again, and raised, by whoever needs a price.
+        with suppress(Exception), critical_section():
+            _bundled_data()
+        with suppress(InvalidStateError):
+            _loading.set_result(None)
+
+    start_thread("prices", load)
+
+
+on_fork(in_child=load_in_background.cache_clear)
 
 
 def _find_model(model: str, provider: str | None, url: str | None) -> Any:

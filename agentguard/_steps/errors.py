@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from agentguard._base.error_facts import MAX_CAUSES, attribute, causes, class_names, http_headers, http_status, related
+from agentguard._base.error_facts import out_of_money as out_of_money
 from agentguard._base.errors import (
     BreakerOpen,
     BudgetExceeded,
@@ -160,11 +161,6 @@ def retry_rule(retry_on: RetryRule | tuple[type[BaseException], ...]) -> RetryRu
 def never_retried(error: BaseException) -> bool:
     """Whether it holds one of our own errors that another attempt cannot cure, whatever ``retry_on`` says."""
     return any(isinstance(link, _RUN_FAILED + _REFUSED) for link in related(error))
-
-
-def out_of_money(error: BaseException) -> bool:
-    """Whether it is a ``SpendExceeded``, however wrapped. That says nothing about the service that was to be called."""
-    return all(any(isinstance(link, SpendExceeded) for link in related(leaf)) for leaf in leaves(error))
 
 
 def gave_no_answer(error: BaseException, retries_on: RetryRule = is_transient) -> bool:
