@@ -21,8 +21,8 @@ _TREES = {
     "verbose": -1,
 }
 _MEDIAN = {
-    "num_iterations": 30,
-    "learning_rate": 0.2,
+    "num_iterations": 20,
+    "learning_rate": 0.3,
     "num_leaves": 8,
     "min_data_in_leaf": 20,
     "lambda_l2": 2,
@@ -30,8 +30,8 @@ _MEDIAN = {
 }
 # A tail is learned from few runs, and random splits generalise better there.
 _TAIL = {
-    "num_iterations": 100,
-    "learning_rate": 0.1,
+    "num_iterations": 50,
+    "learning_rate": 0.2,
     "num_leaves": 32,
     "min_data_in_leaf": 50,
     "lambda_l2": 20,
