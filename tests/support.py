@@ -1,6 +1,7 @@
 """Ways to run an async test."""
 
 import functools
+import inspect
 import subprocess
 import sys
 import textwrap
@@ -22,6 +23,16 @@ def virtual(test):
     @functools.wraps(test)
     def run(*args, **kwargs):
         return ag.testing.run(lambda: test(*args, **kwargs))
+
+    return run
+
+
+def virtual_blocking(test):
+    """Run a plain test under the virtual clock."""
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        return ag.testing.run_blocking(lambda: test(*args, **kwargs))
 
     return run
 
@@ -58,7 +69,7 @@ def run_script(source, *args):
 def eventually(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() < deadline, f"after {seconds} s, still {result!r}: {inspect.getsource(condition)}"
         time.sleep(0.01)
     return result
 
