@@ -58,6 +58,7 @@ if TYPE_CHECKING:
     from agentguard._isolation.threads import stray_threads
     from agentguard._predictor.predictor import Predictor
     from agentguard._runs.run import resumable
+    from agentguard._runs.waits import sleep, wait_for
     from agentguard._spend.charges import spend
     from agentguard._steps.breaker import Breaker
     from agentguard._steps.decorator import Step, step
@@ -103,10 +104,12 @@ __all__ = [
     "resumable",
     "run_process",
     "scan",
+    "sleep",
     "spend",
     "step",
     "stray_threads",
     "subscribe",
+    "wait_for",
 ]
 
 inherit()
@@ -121,6 +124,8 @@ _LAZY = {
     "export_traces": "_telemetry.otlp",
     "register_type": "_codec.register",
     "resumable": "_runs.run",
+    "sleep": "_runs.waits",
+    "wait_for": "_runs.waits",
     "run_process": "_isolation.command",
     "scan": "_steps.scan",
     "spend": "_spend.charges",

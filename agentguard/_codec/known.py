@@ -190,9 +190,3 @@ def _maker(cls: type) -> str:
 def _is_made(cls: type) -> bool:
     """``make_dataclass`` and ``types.new_class`` give their classes the name of a standard module."""
     return cls.__module__ in ("types", "abc") and getattr(sys.modules[cls.__module__], cls.__name__, None) is not cls
-
-
-def __getattr__(name: str) -> object:
-    if name != "register_type":
-        raise AttributeError(name)
-    return __import__("importlib").import_module("agentguard._codec.register").register_type

@@ -1,198 +1,230 @@
-"""List, inspect, settle, delete and prune resumable runs. These functions block: they are for scripts and tools."""
+"""Steering runs from outside, in any process. These functions block."""
 
 import time
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from typing import cast
 
 from agentguard._base import checks
 from agentguard._base.checks import Seconds
-from agentguard._base.errors import CheckpointError
+from agentguard._base.errors import CheckpointError, RunLocked
+from agentguard._base.logs import log
 from agentguard._budgets.context import NOTHING
-from agentguard._codec.decoding import decode
 from agentguard._codec.encoding import encode
-from agentguard._codec.known import KnownTypes
-from agentguard._codec.seals import seal
-from agentguard._runs import leases, records, retention
-from agentguard._runs.calls import idempotency_key
+from agentguard._codec.known import ANY_CLASS
+from agentguard._codec.seals import JOURNAL_VERSION, seal
+from agentguard._runs import inbox, leases, listener, records, retention, states
+from agentguard._runs.control import run_cancelled
+from agentguard._runs.inspection import find_run
 from agentguard._runs.records import Record
+from agentguard._runs.run import checked_id
 from agentguard._runs.state import State
-from agentguard._stores.protocol import Append, RunEntry, Store
+from agentguard._runs.states import STATES
+from agentguard._stores.protocol import Append, Label, Lease, RunEntry, RunIndex, Store
 from agentguard._stores.urls import open_store
 
 
-@dataclass(frozen=True, slots=True)
-class CallInfo:
-    """The latest state of one call. Arguments are never stored."""
+def list_runs(
+    *, state: str | Collection[str] | None = None, limit: int | None = None, store: str | Store | None = None
+) -> list[RunEntry]:
+    """List runs with their states, the most recent first.
 
-    id: str
-    parent: str | None
-    name: str
-    stage: str
-    """The path of the budget that it was called in."""
-    started_at: float
-    seconds: float | None
-    outcome: str
-    """``ok``, ``degraded``, ``error``, ``timeout``, ``cancelled``, ``running``, ``interrupted`` or ``settled``."""
-    session: int
-    attempts: int = 1
-    error_type: str | None = None
-    unsettled: bool = False
-    idempotency_key: str = ""
+    Args:
+        state: One or several of ``STATES``. The default is all.
+        limit: The most to list.
+        store: A store or its URL, if not the default one.
+    """
+    wanted = STATES if state is None else tuple(state) if isinstance(state, Collection) else (state,)
+    wanted = (state,) if isinstance(state, str) else wanted
+    for each in wanted:
+        if each not in STATES:
+            raise ValueError(f"state must be one of {', '.join(STATES)}, not {each!r}")
+    return states.select(open_store(store), wanted, None if limit is None else checks.count("limit", limit))
 
 
-@dataclass(frozen=True, slots=True)
-class SessionInfo:
-    """One entry into the run. ``ended_at`` is None if it is going on, or if its process died."""
+def signal(run_id: str, name: str, value: object = None, *, store: str | Store | None = None) -> None:
+    """Send a signal to a run. It is kept until a ``wait_for`` takes it, even if the run has not been entered yet.
 
-    started_at: float
-    ended_at: float | None = None
-    outcome: str = "interrupted"
-    trace_id: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class RunInfo:
-    id: str
-    finished: bool
-    owner: str | None
-    version: str | int | None
-    sessions: tuple[SessionInfo, ...]
-    calls: tuple[CallInfo, ...]
-    """In order of their start."""
-    notes: dict[str, Any]
-
-    @property
-    def unsettled(self) -> tuple[CallInfo, ...]:
-        return tuple(call for call in self.calls if call.unsettled)
-
-
-def list_runs(*, store: str | Store | None = None) -> list[RunEntry]:
-    """All runs, the most recent first."""
-    return [leases.as_it_stands(run) for run in sorted(open_store(store).runs(), key=lambda run: -run.updated_at)]
-
-
-def _find(store: Store, run_id: str) -> RunEntry:
-    entry = store.entry(checks.text("run_id", run_id))
-    if entry is None:
-        raise CheckpointError(f"there is no run {run_id!r} in {store.url}")
-    return leases.as_it_stands(entry)
-
-
-def inspect_run(run_id: str, *, store: str | Store | None = None) -> RunInfo:
-    """What a run has done so far. It may be running."""
+    Args:
+        run_id: The run's id.
+        name: The name that the run waits for.
+        value: What ``wait_for`` is to return: a value of built-in or registered types.
+        store: A store or its URL, if not the default one.
+    """
+    checked_id(run_id)
+    checks.text("name", name)
+    try:
+        data = encode(value)
+    except CheckpointError as error:
+        raise CheckpointError(f"the signal {name!r} cannot be sent: {error}") from error
     opened = open_store(store)
-    entry = _find(opened, run_id)
-    state = State()
-    sessions: list[SessionInfo] = []
-    latest: dict[bytes, tuple[Record, int]] = {}
-    settled: set[bytes] = set()
-    notes: dict[str, bytes] = {}
-    for record in records.read(opened, run_id):
-        state.apply(record)
-        kind = record[0]
-        if kind in (records.RUNNING, records.INTENT, records.RESULT, records.FAILURE):
-            call, session = record[1], len(sessions) - 1
-            # Meeting an unknown outcome again runs nothing, and must not hide the attempt that left it.
-            if kind != records.FAILURE or call not in state.unsettled or latest[call][1] == session:
-                latest[call] = record, session
-        elif kind == records.SETTLED:
-            settled.add(record[1])
-        elif kind == records.SESSION:
-            traceparent = record[2].get("traceparent")
-            sessions.append(SessionInfo(record[1], trace_id=traceparent and traceparent.split("-")[1]))
-        elif kind == records.CLOSE and sessions and sessions[-1].ended_at is None:
-            sessions[-1] = replace(sessions[-1], ended_at=record[1], outcome=record[2])
-        elif kind == records.NOTE:
-            notes[record[1]] = record[2]
-    if entry.owner is not None and sessions and sessions[-1].ended_at is None:
-        sessions[-1] = replace(sessions[-1], outcome="running")
+    inbox.put_signal(opened, run_id, name, data)
+    if run := listener.held_here(opened, run_id):
+        run.hear(inbox.SIGNAL_BELL)
+    elif (entry := opened.entry(run_id)) is not None and entry.owner is not None:
+        inbox.ring(opened, run_id, inbox.SIGNAL_BELL)
 
-    def describe(record: Record, session: int) -> CallInfo:
-        kind, key, parent, name, stage, started_at, *rest = record
-        running = sessions[session].outcome == "running"
-        seconds, attempts, outcome, error_type = None, 1, "running" if running else "interrupted", None
-        if kind == records.RESULT:
-            seconds, attempts, outcome = rest[0], rest[1], "ok" if rest[2] == records.FINAL else "degraded"
-        elif kind == records.FAILURE:
-            seconds, attempts, outcome, error_type = rest
-        return CallInfo(
-            key.hex(),
-            parent.hex() or None,
-            name,
-            stage,
-            started_at,
-            seconds,
-            "settled" if key in settled else outcome,
-            session,
-            attempts,
-            error_type,
-            key in state.unsettled and outcome != "running",
-            idempotency_key(state.nonce, key),
-        )
 
-    calls = sorted((describe(*found) for found in latest.values()), key=lambda call: call.started_at)
-    values = {name: decode(value) for name, value in notes.items()}
-    return RunInfo(run_id, entry.finished, entry.owner, state.version, tuple(sessions), tuple(calls), values)
+def cancel(run_id: str, *, reason: str | None = None, store: str | Store | None = None) -> bool:
+    """End a run's live work within a second, and refuse every later entry that lacks ``fresh=True``.
+
+    Args:
+        run_id: The run's id. It need not have been entered yet.
+        reason: Why, for ``RunCancelled`` and ``inspect_run``.
+        store: A store or its URL, if not the default one.
+
+    Returns:
+        False if the run had already finished, and so is left as it is.
+    """
+    checked_id(run_id)
+    why = "no reason was given" if reason is None else checks.text("reason", reason)
+    opened = open_store(store)
+    entry = opened.entry(run_id)
+    if entry is not None and entry.finished:
+        return False
+    if entry is None or entry.owner is None:
+        with suppress(RunLocked), leases.briefly_held(opened, run_id, finished=False, wait=0) as lease:
+            inbox.mark_cancelled(opened, run_id, why)
+            if length := len(opened.read(run_id)):  # Release 0.1.0 reads no marks, but refuses this record.
+                _append(opened, lease, length, [(records.CONTROL, "stopped", why)])
+            if hasattr(opened, "label"):
+                cast(RunIndex, opened).label([(lease, Label("cancelled"))])
+            return True
+    inbox.mark_cancelled(opened, run_id, why)
+    inbox.ring(opened, run_id, inbox.CANCEL_BELL)
+    if run := listener.held_here(opened, run_id):
+        run.hear(inbox.CANCEL_BELL)
+    return True
+
+
+def retry(run_id: str, *, store: str | Store | None = None) -> None:
+    """Let the next entry try again what failed, although the run has acted on the failure. Saved effects replay.
+
+    Args:
+        run_id: The run's id.
+        store: A store or its URL, if not the default one.
+
+    Raises:
+        RunLocked: The run is held.
+        RunCancelled: The run is cancelled.
+    """
+    opened = open_store(store)
+    if not find_run(opened, run_id).finished and (why := inbox.cancellation(opened, run_id)) is not None:
+        raise run_cancelled(run_id, why)
+    _amend(opened, run_id, lambda state: [(records.RETRY, time.time()), (records.CONTROL, "retry")])
 
 
 def settle(
     run_id: str, call_id: str, *, result: object = NOTHING, rerun: bool = False, store: str | Store | None = None
 ) -> None:
-    """Resolve an ``OutcomeUnknown``: the effect happened and gave ``result``, or it did not and may ``rerun``.
+    """Say what became of an effect whose outcome is unknown.
 
-    ``call_id`` may be shortened while it stays unique. Raises ``RunLocked`` while the run is held.
+    Args:
+        run_id: The run's id.
+        call_id: The call's id, or enough of its start to be unique.
+        result: The effect happened, and this is what the step would have returned.
+        rerun: The effect did not happen, so the step may run again.
+        store: A store or its URL, if not the default one.
+
+    Raises:
+        RunLocked: The run is held.
     """
     if checks.flag("rerun", rerun) == (result is not NOTHING):
         raise ValueError("give either result= or rerun=True")
     checks.text("call_id", call_id)
-    value = None if rerun else encode(result, _types_of(result))
-    opened = open_store(store)
-    finished = _find(opened, run_id).finished
-    lease = leases.acquire(opened, run_id, retention.BRIEF_LEASE)
-    try:
-        journal = list(records.read(opened, run_id))
-        state = State(journal)
-        matches = [key for key in state.unsettled if key.hex().startswith(call_id.lower())]
-        if len(matches) != 1:
-            raise CheckpointError(f"{call_id!r} matches {len(matches)} unsettled calls of run {run_id!r}, not one")
-        if rerun and state.was_acted_on(matches[0]):
+    value = None if rerun else encode(result, ANY_CLASS)  # The step's annotations decide what is loaded.
+
+    def decide(state: State) -> list[Record]:
+        call = _one(state.unsettled, call_id, f"unsettled calls of run {run_id!r}")
+        if rerun and state.was_acted_on(call):
             raise CheckpointError(
                 f"run {run_id!r} has acted on this call's fallback value, so running it again could repeat what "
                 "followed. Make the effect yourself if it is still wanted, and settle the call with a result"
             )
-        record = (records.RERUN, matches[0]) if rerun else (records.SETTLED, matches[0], value)
-        sealed = seal(records.new_packer().pack(record), len(journal))
-        if error := opened.append([Append(lease, len(journal), [sealed])])[0]:
-            raise error
-    finally:
-        opened.release(lease, finished=finished)
+        return [(records.RERUN, call) if rerun else (records.SETTLED, call, value)]
+
+    _amend(open_store(store), run_id, decide)
 
 
-def _types_of(result: object) -> KnownTypes:
-    """The step is not at hand here. Its own annotations decide what is loaded when the run resumes."""
+def match(run_id: str, call_id: str, *, store: str | Store | None = None) -> None:
+    """Go on with a run that has diverged: a step's saved calls replay in their order, whatever the arguments now are.
 
-    def stand_in() -> None: ...
+    Args:
+        run_id: The run's id.
+        call_id: The id of a saved call of that step, as the error gave it, or enough of its start to be unique.
+        store: A store or its URL, if not the default one.
 
-    items = result.values() if isinstance(result, dict) else result if isinstance(result, list | tuple) else ()
-    stand_in.__annotations__ = {str(index): kind for index, kind in enumerate({type(result), *map(type, items)})}
-    return KnownTypes.of(stand_in)
+    Raises:
+        RunLocked: The run is held.
+    """
+    checks.text("call_id", call_id)
+    what = f"calls of run {run_id!r}"
+    _amend(open_store(store), run_id, lambda state: [(records.MATCH, _one(state.calls, call_id, what))])
+
+
+def _one(calls: Iterable[bytes], call_id: str, what: str) -> bytes:
+    matches = [call for call in calls if call.hex().startswith(call_id.lower())]
+    if len(matches) != 1:
+        raise CheckpointError(f"{call_id!r} matches {len(matches)} {what}, not one")
+    return matches[0]
+
+
+def _amend(store: Store, run_id: str, decide: Callable[[State], list[Record]]) -> None:
+    with leases.briefly_held(store, run_id, finished=find_run(store, run_id).finished) as lease:
+        journal = list(records.read(store, run_id))
+        amendments = decide(State(journal))
+        if journal:
+            _append(store, lease, len(journal), amendments)
+
+
+def _append(store: Store, lease: Lease, position: int, new: list[Record]) -> None:
+    pack = records.new_packer().pack
+    sealed = [seal(pack(record), place, JOURNAL_VERSION) for place, record in enumerate(new, position)]
+    if error := store.append([Append(lease, position, sealed)])[0]:
+        raise error
 
 
 def delete_run(run_id: str, *, store: str | Store | None = None) -> None:
-    """Forget a run, so that its id starts over. Raises ``RunLocked`` while it is held."""
+    """Delete a run. If it made effects, a small marker stays, and its id then needs ``fresh=True``.
+
+    Args:
+        run_id: The run's id.
+        store: A store or its URL, if not the default one.
+
+    Raises:
+        RunLocked: The run is held.
+    """
     opened = open_store(store)
-    _find(opened, run_id)
-    opened.delete(leases.acquire(opened, run_id, retention.BRIEF_LEASE))
+    with leases.briefly_held(opened, run_id, finished=find_run(opened, run_id).finished) as lease:
+        retention.remove(opened, lease)
 
 
 def prune_runs(
-    *, older_than: Seconds = retention.KEEP_FINISHED, unfinished: bool = False, store: str | Store | None = None
+    *, older_than: Seconds | None = None, unfinished: bool = False, store: str | Store | None = None
 ) -> list[str]:
-    """Delete the finished runs last entered more than ``older_than`` ago, and return their ids.
+    """Delete old finished runs, as ``delete_run`` does. Runs that are held stay, and so do unsettled ones.
 
-    With ``unfinished``, the others of that age go too. A run that is held stays.
+    Args:
+        older_than: How long ago a run must have been last entered. The default is the ``keep_finished_runs`` setting.
+        unfinished: Delete the unfinished runs of that age too. The log names the unsettled ones that stay.
+        store: A store or its URL, if not the default one.
+
+    Returns:
+        The ids of the deleted runs.
     """
-    before = time.time() - checks.seconds("older_than", older_than)
-    opened = open_store(store)
-    runs = opened.runs() if checks.flag("unfinished", unfinished) else opened.runs(finished_before=before)
-    return retention.delete_unchanged(opened, [run for run in runs if run.updated_at < before])
+    deleted, unsettled = prune(open_store(store), older_than, checks.flag("unfinished", unfinished))
+    if unsettled:
+        log.warning("%s", unsettled_notice(unsettled))
+    return deleted
+
+
+def prune(store: Store, older_than: Seconds | None, unfinished: bool) -> retention.Pruning:
+    age = retention.kept_for() if older_than is None else checks.seconds("older_than", older_than)
+    before = max(0.0, time.time() - age)
+    runs = store.runs() if unfinished else store.runs(finished_before=before)
+    return retention.prune(store, [run for run in runs if run.updated_at < before])
+
+
+def unsettled_notice(run_ids: list[str]) -> str:
+    named = ", ".join(map(repr, run_ids[:10])) + (", ..." if len(run_ids) > 10 else "")
+    return f"Skipped {len(run_ids):,} unsettled run{'s' * (len(run_ids) != 1)}, to be settled first: {named}"

@@ -226,6 +226,7 @@ class Entry:
                 )
         if self.unsettled:
             raise self.outcome_unknown()
+        journal.log.check_effects()
         journal.acted_on()
         self.announced = True
         journal.state.unsettled.add(self.key)

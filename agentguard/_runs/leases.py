@@ -1,42 +1,16 @@
-"""Who holds a run, so that one whose process has died can be taken at once instead of when its lease runs out."""
+"""Taking a run: at once from an owner whose process has died, and after a moment from one that is just leaving."""
 
-import functools
-import os
-import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 from agentguard._base.errors import RunLocked
-from agentguard._stores.protocol import Lease, RunEntry, Store
+from agentguard._runtime.owners import has_died, this_process
+from agentguard._stores.protocol import Lease, RunEntry, Store, outage_pauses
 
-
-@functools.cache
-def _machine() -> str:
-    """Names the space in which process ids mean something. Containers can share a host name and not their ids."""
-    with suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
-        return f"{socket.gethostname()}/{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
-    return socket.gethostname()
-
-
-def this_process() -> str:
-    return f"process {os.getpid()} on {_machine()}"
-
-
-def has_died(owner: str) -> bool:
-    pid, _, machine = owner.removeprefix("process ").partition(" on ")
-    if machine != _machine() or not pid.isdigit():
-        return False
-    import psutil
-
-    try:
-        # A reused id looks alive, and only means waiting for the lease.
-        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-    except psutil.AccessDenied:
-        return False
+LEAVING_TAKES = 1.0
+"""How long an owner is waited for, unless the caller says otherwise."""
+BRIEF_LEASE = 30.0
 
 
 def acquire(store: Store, run_id: str, seconds: float) -> Lease:
@@ -49,6 +23,22 @@ def acquire(store: Store, run_id: str, seconds: float) -> Lease:
         return store.acquire(run_id, me, seconds, replacing=locked.owner)
 
 
-def as_it_stands(entry: RunEntry) -> RunEntry:
-    """The entry without an owner who is known to have died."""
+@contextmanager
+def briefly_held(store: Store, run_id: str, *, finished: bool, wait: float = LEAVING_TAKES) -> Iterator[Lease]:
+    """Hold a run in order to change it from outside. ``finished`` is how to leave it."""
+    for _ in outage_pauses(wait):
+        try:
+            lease = acquire(store, run_id, BRIEF_LEASE)
+            break
+        except RunLocked as error:
+            refusal = error
+    else:
+        raise refusal
+    try:
+        yield lease
+    finally:
+        store.release(lease, finished=finished)
+
+
+def without_dead_owner(entry: RunEntry) -> RunEntry:
     return replace(entry, owner=None) if entry.owner is not None and has_died(entry.owner) else entry

@@ -55,3 +55,10 @@ def read(store: Store, run_id: str) -> Iterator[Record]:
 def new_packer() -> Any:
     # A name may hold a file name that is not valid Unicode.
     return msgpack.Packer(unicode_errors="surrogatepass", buf_size=4096)
+
+
+RETRY, MATCH, CONTROL = 22, 23, 25
+
+
+def item_of(record: Record) -> str | None:
+    return None

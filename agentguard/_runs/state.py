@@ -21,6 +21,7 @@ class State:
         self.version: str | int | None = None
         self.nonce = b""
         self.sessions = 0
+        self.control: list[Record] = []
         self.trace: dict[str, str] = {}
         self.finished = False
         self.results: dict[bytes, tuple[int, bytes]] = {}
@@ -35,6 +36,14 @@ class State:
         for record in records:
             self.apply(record)
 
+    @property
+    def made_effects(self) -> bool:
+        return bool(self.effects or self.fell_back)
+
+    @property
+    def calls(self) -> set[bytes]:
+        return self.results.keys() | self.effects.keys()
+
     def was_acted_on(self, unsettled: bytes) -> bool:
         """Whether the run has gone on with an unsettled call's fallback value, which must then keep replaying."""
         return unsettled in self.results and self.results[unsettled][0] == FINAL
@@ -48,6 +57,8 @@ class State:
                 self.unsettled.discard(call)
             if record[8] == FINAL:
                 self.partials.pop(call, None)
+        elif kind == kinds.CONTROL:
+            self.control.append(record)
         elif kind == kinds.RUNNING:
             self.interrupted[call] = record
         elif kind == kinds.INTENT:

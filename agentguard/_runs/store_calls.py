@@ -1,33 +1,42 @@
 """Blocking store calls, such as taking a run, on threads where no hung tool can be ahead of them."""
 
-import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
 from agentguard._runtime.loop import running_loop
+from agentguard._runtime.process import on_fork, start_thread
 from agentguard._stores.protocol import Store
+from agentguard._telemetry import metrics
 
-MAX_THREADS = 32
+_MOST_THREADS = 32
 """For each store, unless it has a ``parallel_calls`` of its own."""
-IDLE_SECONDS = 0.1
+_IDLE_SECONDS = 0.1
 
 
-class Errand:
-    def __init__(self, store: Store, function: Callable[[], None]) -> None:
+class StoreCall:
+    """Starts as it is made, and goes on if its caller stops waiting."""
+
+    def __init__(self, store: Store, operation: str, function: Callable[[], object]) -> None:
         self.loop = running_loop()
         self.done = self.loop.flag()
+        self.has_ended = False
         self.error: BaseException | None = None
-        self._function = function
+        self._store, self._operation, self._function = store, operation, function
         with _lock:
-            (_desks.get(store) or _desks.setdefault(store, _Desk(store))).take(self)
+            self._threads = _threads.get(store) or _threads.setdefault(store, _StoreThreads(store))
+            self._threads.take(self)
 
     def run(self) -> None:
+        started = time.monotonic()
         try:
             self._function()
         except BaseException as error:
             self.error = error
+        self.has_ended = True
         self.loop.call_soon(self.done.set)
+        metrics.store_took(self._store.url, self._operation, time.monotonic() - started, self.error)
 
     async def wait(self) -> None:
         with self.loop.real_work(takes_no_time=True):
@@ -35,49 +44,61 @@ class Errand:
         if self.error is not None:
             raise self.error
 
+    def store_silent_for(self) -> float:
+        """How long it is since the store last answered any such call, while this one is under way."""
+        return time.monotonic() - self._threads.silent_since
 
-class _Desk:
-    """One store's errands, first come first served."""
+
+class _StoreThreads:
+    """One store's calls, first come first served."""
 
     def __init__(self, store: Store) -> None:
+        self.silent_since = 0.0
         self._store = store
-        self._waiting: deque[Errand] = deque()
+        self._waiting: deque[StoreCall] = deque()
         self._arrived = threading.Condition(_lock)
-        self._threads = self._idle = 0
+        self._count = self._idle = self._open = 0
 
-    def take(self, errand: Errand) -> None:
-        self._waiting.append(errand)
+    def take(self, call: StoreCall) -> None:
+        if len(self._waiting) >= self._idle and self._count < getattr(self._store, "parallel_calls", _MOST_THREADS):
+            start_thread("run", self._serve)
+            self._count += 1
+        if not self._open:
+            self.silent_since = time.monotonic()
+        self._open += 1
+        self._waiting.append(call)
         self._arrived.notify()
-        if len(self._waiting) > self._idle and self._threads < getattr(self._store, "parallel_calls", MAX_THREADS):
-            self._threads += 1
-            threading.Thread(target=self._serve, name="agentguard-run", daemon=True).start()
 
     def _serve(self) -> None:
-        while errand := self._next():
-            errand.run()
+        call = self._next(ended=0)
+        while call is not None:
+            call.run()
+            call = self._next(ended=1)
 
-    def _next(self) -> Errand | None:
+    def _next(self, *, ended: int) -> StoreCall | None:
         with _lock:
+            if ended:
+                self._open -= 1
+                self.silent_since = time.monotonic()
             self._idle += 1
-            self._arrived.wait_for(lambda: self._waiting, IDLE_SECONDS)
+            self._arrived.wait_for(lambda: self._waiting, _IDLE_SECONDS)
             self._idle -= 1
             if self._waiting:
                 return self._waiting.popleft()
-            self._threads -= 1
-            if not self._threads:
-                del _desks[self._store]
+            self._count -= 1
+            if not self._count:
+                del _threads[self._store]
             return None
 
 
 _lock = threading.Lock()
-_desks: dict[Store, _Desk] = {}
+_threads: dict[Store, _StoreThreads] = {}
 
 
 def _forget() -> None:
     global _lock
     _lock = threading.Lock()
-    _desks.clear()
+    _threads.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+on_fork(in_child=_forget)

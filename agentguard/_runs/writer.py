@@ -11,6 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import cast
 
 from agentguard._base.errors import CheckpointError, RunLocked, StoreError
+from agentguard._base.logs import log as logger
 from agentguard._base.logs import log_once
 from agentguard._codec.encoding import LARGE, long_bytes_header
 from agentguard._codec.seals import JOURNAL_VERSION, seal, seal_pieces
@@ -27,9 +28,11 @@ from agentguard._stores.protocol import (
     Store,
     lease_void,
 )
+from agentguard._telemetry import metrics
 
 TICK = 0.1
 MAX_BATCH = 1000
+_SLOW_COMMIT = 2.0
 _MOST_RENEWING_THREADS = 16
 
 Waiter = tuple[Loop, Flag]
@@ -113,6 +116,7 @@ def _renew(store: Store, logs: Sequence[Log]) -> None:
             errors = [None if ours else lease_void(log.lease) for log, ours in zip(logs, held, strict=True)]
     except Exception as error:
         errors = [error] * len(logs)
+    metrics.store_took(store.url, "renew", time.time() - now, errors[0])
     for log, failure in zip(logs, errors, strict=True):
         if failure is None:
             log.renewed_at = now
@@ -185,7 +189,7 @@ class _Writer:
         waking: dict[Loop, list[Flag]] = {}
         events = []
         any_effect = False
-        self.committing_since = time.monotonic()
+        self.committing_since = started = time.monotonic()
         for log, record, waiter, effect in batch:
             if record is None:
                 if log.renewal_is_due(time.time()):
@@ -204,10 +208,13 @@ class _Writer:
             elif waiter is not None:
                 events.append(waiter)
         if sealed:
-            self._append(sealed, any_effect)
+            failure = self._append(sealed, any_effect)
+            metrics.store_took(self.store.url, "commit", time.monotonic() - started, failure)
         if labels:
             self._label(labels)
-        self.committing_since = None
+        took, self.committing_since = time.monotonic() - started, None
+        if took > _SLOW_COMMIT:
+            logger.warning("the store %s took %.1f s to answer, and steps waited for it", self.store.url, took)
         for loop, flags in waking.items():
             loop.call_soon(_set_all, flags)
         for event in events:
@@ -223,7 +230,7 @@ class _Writer:
             pieces += (long_bytes_header(len(field)), field) if is_large else (pack(field),)
         return seal_pieces(pieces, position, JOURNAL_VERSION)
 
-    def _append(self, sealed: dict[Log, list[bytes]], any_effect: bool) -> None:
+    def _append(self, sealed: dict[Log, list[bytes]], any_effect: bool) -> Exception | None:
         writes = [Append(log.lease, log.position, records) for log, records in sealed.items()]
         try:
             if any_effect and hasattr(self.store, "append_effects"):
@@ -235,6 +242,7 @@ class _Writer:
         for (log, records), failure in zip(sealed.items(), errors, strict=True):
             log.position += len(records)
             log.error = log.error or failure
+        return next(filter(None, errors), None)
 
     def _label(self, labels: dict[Log, Label]) -> None:
         try:

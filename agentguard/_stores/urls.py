@@ -21,7 +21,7 @@ def default_url() -> str:
     A relative path is resolved at its first use in a process, so changing folder later does not move the store.
     """
     url = os.environ.get("AGENTGUARD_STORE") or f"{_SQLITE}{DEFAULT_FOLDER}/store.db"
-    return _resolve(url)
+    return _defaults.get(url) or _defaults.setdefault(url, _resolve(url))
 
 
 def forget_default() -> None:

@@ -121,7 +121,7 @@ def test_runs_are_listed_shown_settled_and_removed():
     with pytest.raises(ConnectionError):
         asyncio.run(main())
     assert [(run["id"], run["state"]) for run in json.loads(cli("runs", "list", "--json").stdout)] == [
-        ("order", "unfinished")
+        ("order", "unsettled")
     ]
     lines = cli("runs", "show", "order").stdout.splitlines()
     assert [line.split()[1] for line in lines[1:4]] == ["billing", "checkout", "[red]pay\\x1b"]

@@ -323,8 +323,7 @@ def test_finished_runs_go_after_their_time_and_the_others_stay(monkeypatch):
 
     asyncio.run(enter("finished"))
     asyncio.run(enter("failed", fail=True))
-    monkeypatch.setattr(retention, "KEEP_FINISHED", 0)
-    monkeypatch.setattr(retention, "SWEEP_EVERY", 0)
+    ag.configure(keep_finished_runs=1e-6)
     retention.sweep_if_due(open_store(None)).join()
     assert [run.run_id for run in runs.list_runs()] == ["failed"]
 

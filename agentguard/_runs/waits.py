@@ -1,0 +1,194 @@
+"""Waits that outlast the process: for a signal, or for a time."""
+
+import functools
+import time
+from math import inf
+from typing import Any
+
+from agentguard._base import checks
+from agentguard._base.checks import Seconds
+from agentguard._base.errors import BudgetExceeded, CheckpointError
+from agentguard._base.logs import log_once
+from agentguard._budgets.context import NOTHING
+from agentguard._budgets.scope import Scope, current_scope, internal_scope, join_path
+from agentguard._budgets.timings import show
+from agentguard._codec.decoding import decode
+from agentguard._codec.fingerprints import fingerprint
+from agentguard._codec.known import KnownTypes
+from agentguard._runs import inbox
+from agentguard._runs.calls import Identity
+from agentguard._runs.control import OpenWait, Parked, RunControl, RunParked, current_control
+from agentguard._runs.states import WaitInfo
+from agentguard._runs.store_calls import StoreCall
+from agentguard._runtime.loop import running_loop
+
+_FIRST_PAUSE = 0.005
+_LONGEST_PAUSE = 0.25
+
+
+async def wait_for(name: str, *, timeout: Seconds | None = None, park: bool = False) -> Any:
+    """Wait for a signal to the current run, and return its value. A resumed run gets the same value again.
+
+    Signals of one name queue, and each wait takes one. A signal may be sent before the wait begins.
+
+    Args:
+        name: The name given to ``agentguard.runs.signal``.
+        timeout: How long to wait, downtime included. A resumed run times out at the same wait.
+        park: If the signal is not there yet, let the running steps finish and then leave the ``resumable`` block,
+            with ``run.parked`` set. Enter the run again to go on.
+
+    Raises:
+        BudgetExceeded: The timeout passed first.
+        RuntimeError: There is no current run.
+    """
+    checks.text("name", name)
+    seconds = inf if timeout is None else checks.seconds("timeout", timeout)
+    checks.flag("park", park)
+    control = current_control()
+    if control is None:
+        raise RuntimeError("wait_for() must be called inside resumable(), in the process that entered it")
+    call = await _wait(control, name, seconds, park)
+    if (value := control.steering.woken.get(call)) is not None:
+        return _loaded(control, name, value)
+    scope = current_scope()
+    raise BudgetExceeded(
+        f"run {control.journal.run_id!r} waited {show(seconds)} for the signal {name!r}, which did not come. "
+        "To wait again, enter the run with retry=True, or use `agentguard runs retry`",
+        path=join_path(scope.path if scope else "", name),
+        limit=seconds,
+        elapsed=seconds,
+    )
+
+
+async def sleep(seconds: Seconds, *, park: bool = False) -> None:
+    """Sleep until a time that is saved with the current run, so that a resumed run sleeps only what is left.
+
+    Outside a run, this is an ordinary sleep.
+
+    Args:
+        seconds: How long to sleep, downtime included.
+        park: Let the running steps finish and then leave the ``resumable`` block, with ``run.parked`` set. Enter
+            the run again once the time has come.
+    """
+    length = checks.seconds("seconds", seconds)
+    checks.flag("park", park)
+    control = current_control()
+    if control is None:
+        await running_loop().sleep(length)
+    else:
+        await _wait(control, None, length, park)
+
+
+def mark_waiting(key: str, reason: str) -> None:
+    """Show the current run, if there is one, as ``waiting``. If the block ends so, the run is not finished.
+
+    Args:
+        key: Tells this from anything else that the run waits for.
+        reason: What it waits for, such as "waiting for the approval of send_mail".
+    """
+    if control := current_control():
+        control.record("wait", _mark(key), None, None, checks.text("reason", reason))
+
+
+def clear_waiting(key: str) -> None:
+    """Withdraw a ``mark_waiting``.
+
+    Args:
+        key: The key that it was given.
+    """
+    if (control := current_control()) and _mark(key) in control.steering.waiting:
+        control.record("left", _mark(key))
+
+
+def _mark(key: str) -> bytes:
+    return fingerprint(checks.text("key", key))
+
+
+def _loaded(control: RunControl, name: str, value: bytes) -> Any:
+    try:
+        return decode(value)
+    except CheckpointError as error:
+        raise type(error)(f"the signal {name!r} to run {control.journal.run_id!r} cannot be loaded: {error}") from error
+
+
+async def _journal_call(scope: Scope, name: str | None) -> tuple[bytes, list[Any]]:
+    """Give the wait a place in the journal, as a call that ends at once. Returns its id, and the calls around it."""
+    assert scope.call is not None
+    branch = scope.call.branch
+    identity = Identity("sleep" if name is None else f"wait_for {name}", b"a durable wait", True, KnownTypes())
+    entry = branch.call(identity, fingerprint(name), None, False, scope.path)
+    if entry.replay() is NOTHING:
+        await entry.save(None, 1, False, False)
+    return entry.key, list(entry._ancestors())
+
+
+async def _wait(control: RunControl, name: str | None, seconds: float, park: bool) -> bytes:
+    """Return the wait's id once it has an outcome."""
+    try:
+        # A scope of its own lets the run's cancellation reach a task that has no other.
+        with internal_scope() as scope:
+            call, enclosing = await _journal_call(scope, name)
+            steering = control.steering
+            if call in steering.woken or call in steering.timed_out:
+                return call
+            if park and not all(outer.identity.idempotent for outer in enclosing):
+                log_once("a wait inside a step that is not idempotent stays live: parking would leave it unsettled")
+                park = False
+            if resumed := steering.begun.get(call):
+                info, seconds = resumed, inf if resumed.until is None else resumed.until - time.time()
+            else:
+                until = None if seconds == inf else time.time() + seconds
+                info = WaitInfo(name, until, "sleeping" if name is None else f"waiting for the signal {name!r}")
+            loop = running_loop()
+            wait = OpenWait(loop, loop.flag(), name and inbox.digest(name), enclosing, resumed and resumed.until)
+            control.open(wait)
+            try:
+                await _await_outcome(control, call, wait, info, loop.now() + seconds, park)
+            finally:
+                control.close(wait)
+                if call in steering.waiting and not control.parked:
+                    control.record("left", call)
+    except RunParked:
+        raise Parked from None
+    return call
+
+
+async def _await_outcome(
+    control: RunControl, call: bytes, wait: OpenWait, info: WaitInfo, deadline: float, park: bool
+) -> None:
+    journal, loop = control.journal, wait.loop
+
+    async def look() -> None:
+        if wait.name_digest is not None and wait.offer is None:
+            await StoreCall(journal.store, "signals", functools.partial(control.deliver, wait.name_digest)).wait()
+
+    await look()
+    if wait.offer is None and loop.now() < deadline:
+        control.record("wait", call, info.name, info.until, info.description)
+        pause = _FIRST_PAUSE if park else inf
+        while wait.offer is None and (left := deadline - loop.now()) > 0:
+            journal.check_open()
+            if park and await _is_at_rest(control) and wait.offer is None:
+                control.park()
+                raise Parked
+            if not await loop.wait(wait.woken, min(left, pause)) and left <= pause:
+                await look()  # One that was sent in the last moment has not been heard yet.
+                break
+            pause = min(2 * pause, _LONGEST_PAUSE) if park else inf
+    journal.check_open()
+    if wait.offer is not None:
+        _loaded(control, info.name or "", wait.offer[1])  # One that cannot be loaded stays in the queue.
+        control.take(call, *wait.offer)
+    elif info.name is None:
+        control.record("woke", call, None, None)
+    else:
+        control.record("timed out", call)
+
+
+async def _is_at_rest(control: RunControl) -> bool:
+    if control.is_busy():
+        return False
+    # A task whose result is being saved may be about to start its next step.
+    await control.journal.commit(None)
+    await running_loop().checkpoint()
+    return not control.is_busy()
