@@ -134,32 +134,36 @@ class BlockingLoop(Loop):
         give_up = self.now() + seconds
         if isinstance(flag, _Flag):
             flag.waiter = self
+        callbacks = self._callbacks
         while True:
-            self._run_what_is_due()
+            while not callbacks.empty():
+                callback, args = callbacks.get()
+                callback(*args)
+            until = min(give_up, self._run_timers()) if self._timers else give_up
             if flag is not None and flag.is_set():
                 return True
-            if scope is not None and (expired := scope.expired_scope()) is not None:
-                raise Interrupted(expired.error())
-            if self.now() >= give_up:
-                return False
-            self._pause(min([give_up, *(timer.when for timer in self._timers)]), scope)
-
-    def _run_what_is_due(self) -> None:
-        while not self._callbacks.empty():
-            callback, args = self._callbacks.get()
-            callback(*args)
-        if self._timers:
             now = self.now()
-            for timer in [timer for timer in self._timers if timer.when <= now]:
-                timer.cancel()
-                timer.callback()
+            may_have_expired = scope is not None and (scope.reschedulable or scope.now() >= scope.deadline)
+            if scope is not None and may_have_expired and (expired := scope.expired_scope()) is not None:
+                raise Interrupted(expired.error())
+            if now >= give_up:
+                return False
+            self._pause(now, until, scope)
 
-    def _pause(self, until: float, scope: Scope | None) -> None:
-        seconds = min(until - self.now(), _LONGEST)
+    def _run_timers(self) -> float:
+        """Run those that are due, and return when the next one is."""
+        now = self.now()
+        for timer in [timer for timer in self._timers if timer.when <= now]:
+            timer.cancel()
+            timer.callback()
+        return min([inf, *(timer.when for timer in self._timers)])
+
+    def _pause(self, now: float, until: float, scope: Scope | None) -> None:
+        seconds = until - now
         if scope is not None:
-            seconds = min(seconds, scope.until_expiry(), _POLL if scope.reschedulable else inf)
+            seconds = min(seconds, scope.expires_at() - scope.now(), _POLL if scope.reschedulable else inf)
         try:
-            callback, args = self._callbacks.get(timeout=max(0.0, seconds))
+            callback, args = self._callbacks.get(True, min(max(0.0, seconds), _LONGEST))
         except queue.Empty:
             return
         callback(*args)
@@ -188,7 +192,7 @@ class _VirtualBlockingLoop(BlockingLoop):
     def real_work(self, *, takes_no_time: bool = False) -> AbstractContextManager[object]:
         return self._host.real_work(takes_no_time)
 
-    def _pause(self, until: float, scope: Scope | None) -> None:
+    def _pause(self, now: float, until: float, scope: Scope | None) -> None:
         self._host.doze(self._wake, lambda: until if scope is None else min(until, scope.expires_at()))
         self._wake.clear()
 

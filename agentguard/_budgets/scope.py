@@ -71,6 +71,8 @@ class Scope:
     meter: Meter | None = None
     spend_book: SpendBook | None = None
     """Set on the scope of a run."""
+    on_budget_end: "Callable[[Scope, str | None], None] | None" = None
+    """On the scope of a run: told of each named budget inside as it ends, with the type of its error."""
 
     parent: "Scope | None" = None
     loop: Loop | None = None
@@ -613,6 +615,8 @@ class Scope:
                 self.attempt_limit.close(reports.ending(self, action))
             if self.span is not None:
                 self.span.end(self.outcome, reports.error_type(self, error), reports.attributes(self))
+            if self.call is not None and (log := next(filter(None, (s.on_budget_end for s in self.payers())), None)):
+                log(self, reports.error_type(self, error))
 
     def _tell(self, parent: "Scope") -> None:
         """Add to the parent's timings, and to the pace of a stage that has a learned limit."""

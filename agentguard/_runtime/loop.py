@@ -6,6 +6,7 @@ import functools
 import sys
 import threading
 import time
+from asyncio import _get_running_loop
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext, suppress
 from math import inf
@@ -218,16 +219,16 @@ this_thread = _PerThread()
 
 def native_loop() -> object:
     """The asyncio loop or the trio token of this thread, or None."""
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        trio = sys.modules.get("trio")
-        return trio.lowlevel.current_trio_token() if trio is not None and trio.lowlevel.in_trio_task() else None
+    # asyncio exports this beside get_running_loop, whose error is slow for blocking code.
+    native = _get_running_loop()
+    if native is None and "trio" in sys.modules and (trio := sys.modules["trio"]) and trio.lowlevel.in_trio_task():
+        return trio.lowlevel.current_trio_token()
+    return native
 
 
 def find_loop() -> Loop | None:
     """This thread's event loop if one is running, or the stand-in for it in blocking code."""
-    native = native_loop()
+    native = _get_running_loop() or native_loop()
     loop = this_thread.blocking or this_thread.loop
     if loop is not None and loop.native is native:
         return loop

@@ -8,10 +8,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 import agentguard
-from agentguard._blocking.functions import with_own_loop
+from agentguard._blocking.functions import driven, with_own_loop
 from agentguard._blocking.scan import scan as scan
 from agentguard._blocking.steps import step as step
 from agentguard._isolation import command
+from agentguard._runs import waits
 
 if TYPE_CHECKING:
     from agentguard import (  # noqa: I001 - it would be split into one statement for each name
@@ -73,3 +74,5 @@ else:
 
 
 run_process = with_own_loop(command.run_process)
+sleep = driven(waits.sleep)
+wait_for = driven(waits.wait_for)
