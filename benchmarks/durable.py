@@ -18,8 +18,8 @@ async def our_step(index: int) -> str:
     return PAYLOAD
 
 
-async def our_run(steps, run_id=None):
-    async with ag.resumable(run_id or next(_ids)):
+async def our_run(steps, run_id=None, store=None):
+    async with ag.resumable(run_id or next(_ids), store=store):
         for index in range(steps):
             await our_step(index)
 
@@ -44,10 +44,11 @@ async def langgraph_runs():
 
 
 @contextlib.contextmanager
-def dbos_workflow():
+def dbos_workflow(url=None):
     from dbos import DBOS
 
-    DBOS(config={"name": "benchmark", "system_database_url": f"sqlite:///{os.getcwd()}/dbos.db", "log_level": "ERROR"})
+    url = url or f"sqlite:///{os.getcwd()}/dbos.db"
+    DBOS(config={"name": "benchmark", "system_database_url": url, "log_level": "ERROR"})
 
     @DBOS.step()
     def work(index):

@@ -1,0 +1,171 @@
+"""Stores and run control: python -m benchmarks.stores [postgres | listing | waits | large | crashes ...]
+
+It starts a PostgreSQL server of its own, with the default settings.
+"""
+
+import argparse
+import asyncio
+import dataclasses
+import resource
+import statistics
+import tempfile
+import time
+from collections import Counter
+
+import agentguard as ag
+from agentguard.stores import Label, open_store
+from agentguard.stores.codec import KnownTypes, encode
+from benchmarks import durable
+from benchmarks.timing import alone, interleave, micros
+from tests.stores.servers import running_postgres
+
+SQLITE = "sqlite:///store.db"
+
+
+async def steps_beside_dbos(url):
+    with durable.dbos_workflow(url) as flow:
+        contenders = {
+            "ours": durable.together(lambda steps: durable.our_run(steps, store=url), 1, 300),
+            "DBOS": durable.together(lambda steps: asyncio.to_thread(flow, steps), 1, 300),
+        }
+        return await interleave(contenders, 7)
+
+
+def postgres(server):
+    ours, theirs = alone(steps_beside_dbos, server.url).values()
+    print(f"A durable step, 1 KB: {micros(ours)}, DBOS {micros(theirs)}, ratio {ours / theirs:.3f} (target 0.25)")
+
+
+def list_among(url, runs=100_000):
+    """Of each hundred runs, one is failed, one is parked and the rest are finished. A hundred parked ones are due."""
+    store = open_store(url)
+    for number in range(runs):
+        lease = store.acquire(f"order-{number}", "benchmark", 600)
+        if number % 100 < 2:
+            store.label(
+                [(lease, Label("waiting", 0.0 if number < 10_000 else None) if number % 100 else Label("failed"))]
+            )
+        store.release(lease, finished=number % 100 >= 2)
+    results = {}
+    for state, limit in [
+        ("interrupted", None),
+        ("waiting", None),
+        ("failed", None),
+        ("finished", 100),
+        ("finished", None),
+    ]:
+        times = []
+        for _ in range(5):
+            started = time.perf_counter()
+            found = ag.runs.list_runs(state=state, limit=limit, store=store)
+            times.append(time.perf_counter() - started)
+        results[f"{len(found):,} {state}"] = statistics.median(times) * 1e6
+    return results
+
+
+def listing(server):
+    for url in (SQLITE, f"{server.url}?schema=listing"):
+        found = ", ".join(f"{what} in {micros(took)}" for what, took in alone(list_among, url).items())
+        print(f"Among 100,000 runs on {url.partition(':')[0]}: {found}")
+
+
+class Counted:
+    def __init__(self, store):
+        self._store, self.calls = store, Counter()
+
+    def __getattr__(self, name):
+        found = getattr(self._store, name)
+        if not callable(found):
+            return found
+
+        def counted(*args, **options):
+            self.calls[name] += 1
+            return found(*args, **options)
+
+        return counted
+
+
+async def idle_waits(count, seconds=10):
+    store = Counted(open_store(SQLITE))
+
+    async def one(number):
+        async with ag.resumable(f"run-{number}", store=store):
+            await ag.wait_for("go")
+
+    tasks = [asyncio.create_task(one(number)) for number in range(count)]
+    while len(await asyncio.to_thread(ag.runs.list_runs, state="waiting", store=SQLITE)) < count:
+        await asyncio.sleep(1)
+    store.calls.clear()
+    cpu = time.process_time()
+    await asyncio.sleep(seconds)
+    cpu, calls = time.process_time() - cpu, dict(store.calls)
+    started = time.perf_counter()
+    await asyncio.to_thread(ag.runs.signal, "run-0", "go", store=SQLITE)  # Another store object, as in another process.
+    await tasks[0]
+    heard = time.perf_counter() - started
+    return f"in {seconds} s, store calls {calls} and {cpu / seconds:.1%} of a core; a signal heard in {heard:.2f} s"
+
+
+def waits(_):
+    for count in (1, 10_000):
+        print(f"{count:,} live waits, each in its own run: {alone(idle_waits, count)}")
+
+
+@dataclasses.dataclass
+class Row:
+    id: int
+    text: str
+
+
+async def save_large():
+    rows = [Row(number, "x" * 80) for number in range(600_000)]
+    for row in rows:
+        vars(row)  # Python makes an instance's dict on first use, and that is not the save's memory.
+
+    @ag.step(idempotent=True)
+    async def load() -> list[Row]:
+        return rows
+
+    async def ticker():
+        nonlocal longest
+        while True:
+            before = time.perf_counter()
+            await asyncio.sleep(0.01)
+            longest = max(longest, time.perf_counter() - before)
+
+    longest = 0.0
+    async with ag.resumable("large", store=SQLITE):
+        ticking, memory = asyncio.create_task(ticker()), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        await load()
+        grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory) * 1024
+        ticking.cancel()
+    size = len(encode(rows, KnownTypes.of_types(Row)))
+    return f"{size / 1e6:.0f} MB, with {grown / size:.1f} times that in memory and the loop paused for {longest:.2f} s"
+
+
+def large(_):
+    print(f"600,000 dataclasses: {alone(save_large)}")
+
+
+def crashes(server):
+    from benchmarks.crashes import crash
+
+    with tempfile.TemporaryDirectory() as folder:
+        faults, runs, unknown = crash(f"{server.url}?schema=crashes", 200, folder)
+    print(f"PostgreSQL: 200 kills in {runs} runs, {unknown} unknown outcomes, {dict(faults)}")
+
+
+def main():
+    parts = {part.__name__: part for part in (postgres, listing, waits, large, crashes)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    names = parser.parse_args().parts or parts
+    if unknown := set(names) - parts.keys():
+        parser.error(f"there is no part {min(unknown)!r}")
+    with running_postgres() as server:
+        for name in names:
+            parts[name](server)
+
+
+if __name__ == "__main__":
+    main()
