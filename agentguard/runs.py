@@ -1,6 +1,7 @@
 """Look into resumable runs, and steer them from any process. docs/steering.md shows how."""
 
 from agentguard._runs.admin import cancel, delete_run, list_runs, match, prune_runs, retry, settle, signal
+from agentguard._runs.budget_log import BudgetInfo
 from agentguard._runs.inspection import CallInfo, RunInfo, SessionInfo, Unloaded, inspect_run
 from agentguard._runs.progress import RunProgress
 from agentguard._runs.run import Run, acted_on, in_run, note
@@ -10,6 +11,7 @@ from agentguard._stores.protocol import RunEntry
 
 __all__ = [
     "STATES",
+    "BudgetInfo",
     "CallInfo",
     "Run",
     "RunEntry",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from agentguard._base.errors import AgentGuardError, RunCancelled
 from agentguard._budgets.scope import Scope, current_scope
 from agentguard._runs import inbox, listener, records
+from agentguard._runs.budget_log import BudgetLog
 from agentguard._runs.journal import Journal
 from agentguard._runs.progress import ProgressReports
 from agentguard._runs.records import Record
@@ -69,6 +70,7 @@ class RunControl:
         if self.steering.inputs is None and inputs is not None:
             self.record("inputs", inputs)
         self._scope.on_beat = self._progress.on_beat
+        self._scope.on_budget_end = BudgetLog(self.journal.note).add
         _live[self.journal] = self
         listener.join(self.journal.store, self.journal.run_id, self)
         self._relabel()

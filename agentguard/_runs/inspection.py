@@ -8,7 +8,8 @@ from typing import Any
 from agentguard._base import checks
 from agentguard._base.errors import CheckpointError, CorruptData
 from agentguard._codec.decoding import decode
-from agentguard._runs import leases, records
+from agentguard._runs import budget_log, leases, records
+from agentguard._runs.budget_log import BudgetInfo
 from agentguard._runs.calls import idempotency_key
 from agentguard._runs.progress import RunProgress
 from agentguard._runs.records import Record
@@ -63,12 +64,14 @@ class SessionInfo:
         outcome: ``ok``, ``degraded``, ``error``, ``timeout``, ``cancelled``, ``waiting``, ``running`` or
             ``interrupted``.
         trace_id: Its trace, if it was traced.
+        reason: Why it ended with the run unfinished.
     """
 
     started_at: float
     ended_at: float | None = None
     outcome: str = "interrupted"
     trace_id: str | None = None
+    reason: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +102,7 @@ class RunInfo:
         inputs: The ``inputs`` that it was started with.
         progress: What its outermost scan or heartbeat last reported.
         waits: What it waits for.
+        budgets: The named budgets that have ended in it.
     """
 
     id: str
@@ -113,6 +117,7 @@ class RunInfo:
     inputs: Any = None
     progress: RunProgress | None = None
     waits: tuple[WaitInfo, ...] = ()
+    budgets: tuple[BudgetInfo, ...] = ()
 
     @property
     def unsettled(self) -> tuple[CallInfo, ...]:
@@ -160,6 +165,7 @@ def inspect_run(run_id: str, *, store: str | Store | None = None) -> RunInfo:
         None if steering.inputs is None else _loaded(steering.inputs),
         report.progress(live=entry.owner is not None),
         tuple(steering.waiting.values()) if state == "waiting" else (),
+        budgets=tuple(report.budgets),
     )
 
 
@@ -177,6 +183,7 @@ class _Report(Story):
         self.sessions: list[SessionInfo] = []
         self.latest: dict[bytes, tuple[Record, int]] = {}
         self.notes: dict[str, bytes] = {}
+        self.budgets: list[BudgetInfo] = []
         self._settled: set[bytes] = set()
         super().__init__(journal)
 
@@ -194,7 +201,10 @@ class _Report(Story):
             traceparent = record[2].get("traceparent")
             sessions.append(SessionInfo(record[1], trace_id=traceparent and traceparent.split("-")[1]))
         elif kind == records.CLOSE and sessions and sessions[-1].ended_at is None:
-            sessions[-1] = replace(sessions[-1], ended_at=record[1], outcome=record[2])
+            sessions[-1] = replace(sessions[-1], ended_at=record[1], outcome=record[2], reason=self.steering.reason)
+        elif record[:2] == (records.CONTROL, budget_log.TAG):
+            path, started_at, seconds, limit, outcome, error_type = record[2:]
+            self.budgets.append(BudgetInfo(path, started_at, seconds, limit, outcome, error_type, len(sessions) - 1))
         elif kind == records.NOTE:
             self.notes[record[1]] = record[2]
 

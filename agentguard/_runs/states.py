@@ -10,6 +10,7 @@ After its kind, a ``CONTROL`` record has a tag and then these fields:
     retry                                             waits that timed out may wait anew
     progress   done, total, expected Unix time of the end
     stopped    reason
+    budget     see ``budget_log``
 """
 
 import time
