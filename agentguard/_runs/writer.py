@@ -56,7 +56,9 @@ class Log:
         self._writer = _join(store, self)
         self._put = self._writer.queue.put
 
-    def write(self, record: Record | None, waiter: Waiter | None = None, effect: bool = False) -> None:
+    def write(
+        self, record: Record | None, waiter: Waiter | threading.Event | None = None, effect: bool = False
+    ) -> None:
         """Queue a record. ``waiter`` is woken once it, and all before it, are durable or have failed."""
         self._put((self, record, waiter, effect))
 

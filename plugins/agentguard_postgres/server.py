@@ -4,12 +4,12 @@ import math
 import os
 import re
 import select
-import threading
 from collections.abc import Callable, Mapping, Sequence
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import psycopg
-from psycopg import pq
+from psycopg import generators, pq
 
 from agentguard.stores import Address, StoreError, outage_pauses
 from agentguard_postgres import schema
@@ -18,6 +18,7 @@ T = TypeVar("T")
 Arguments = Sequence[object] | Mapping[str, object]
 
 CONNECTIONS = 8
+_PREPARED = b"agentguard_append"
 _SLOWEST_BYTES_A_SECOND = 1 << 20
 _LIBPQ_OPTIONS = {option.keyword.decode() for option in pq.Conninfo.get_defaults()}
 # An error while connecting has no code, so its words are all that tells a refusal from a server that is away.
@@ -33,9 +34,23 @@ class Connection(psycopg.Connection[Any]):
     """Gives up on a silent server, for which neither libpq nor ``statement_timeout`` has a limit."""
 
     patience: float | None = None
+    _is_prepared = False
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
         return super().wait(gen, interval, self.patience if timeout is None else timeout)
+
+    def changes_a_row(self, statement: bytes, values: Sequence[bytes]) -> bool:
+        """Run the one statement that every step needs straight through libpq, for half of a cursor's processor time.
+
+        The values are in PostgreSQL's binary form. After false, which may also mean an error, use the ordinary way.
+        """
+        if not self._is_prepared:
+            self.pgconn.send_prepare(_PREPARED, statement)
+            self._is_prepared = self.wait(generators.execute(self.pgconn))[0].status == pq.ExecStatus.COMMAND_OK
+        self.pgconn.send_query_prepared(_PREPARED, values, [pq.Format.BINARY] * len(values))
+        results = self.wait(generators.execute(self.pgconn))
+        self._is_prepared = len(results) == 1 and results[0].status == pq.ExecStatus.COMMAND_OK
+        return self._is_prepared and results[0].command_tuples == 1
 
 
 class _Connections:
@@ -43,7 +58,9 @@ class _Connections:
 
     def __init__(self) -> None:
         self.idle: list[Connection] = []
-        self.turns = threading.Semaphore(CONNECTIONS)
+        self.turns: SimpleQueue[None] = SimpleQueue()  # A semaphore, at a tenth of the cost.
+        for _ in range(CONNECTIONS):
+            self.turns.put(None)
 
 
 class Server:
@@ -107,7 +124,9 @@ class Server:
         own = self._processes.get(os.getpid()) or self._processes.setdefault(os.getpid(), _Connections())
         problem = f"no connection was free within {self.timeout:g} s"
         for _ in outage_pauses(self.timeout):
-            if not own.turns.acquire(timeout=self.timeout):
+            try:
+                own.turns.get(timeout=self.timeout)
+            except Empty:
                 break
             connection = None
             try:
@@ -124,7 +143,7 @@ class Server:
                     own.idle.append(connection)
                 elif connection:
                     connection.close()
-                own.turns.release()
+                own.turns.put(None)
         # Raised out here so that the client's error, which holds the connection's parameters, is not chained to it.
         raise StoreError(f"cannot use the store {self.url}: {problem}")
 

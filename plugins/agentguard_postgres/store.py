@@ -34,9 +34,11 @@ _ACQUIRE = f"""
     WHERE run.expires <= {_NOW} OR run.owner = %(replacing)s OR run.token = excluded.token
     RETURNING xmax = 0
 """
-_APPEND_RECORD = f"""
-    WITH moved AS (UPDATE {{schema}}.runs SET length = length + 1 WHERE {_HELD} AND length = %s RETURNING id, length)
-    INSERT INTO {{schema}}.records SELECT id, length - 1, %b FROM moved RETURNING true
+_APPEND_RECORD = """
+    WITH moved AS (
+        UPDATE {schema}.runs SET length = length + 1 WHERE run_id = $1 AND token = $2 AND length = $3 RETURNING id
+    )
+    INSERT INTO {schema}.records SELECT id, $3, $4 FROM moved
 """
 # The first four arrays have an element for each write, and the last three for each record.
 _APPEND = """
@@ -83,6 +85,7 @@ class PostgresStore:
     def __init__(self, url: str) -> None:
         self._server = Server(url)
         self.url = self._server.url
+        self._append_record = self._server.sql(_APPEND_RECORD).encode()
 
     def __repr__(self) -> str:
         return f"PostgresStore({self.url!r})"
@@ -122,8 +125,9 @@ class PostgresStore:
         size = sum(len(record) for write in writes for record in write.records)
         if len(writes) == 1 and len(writes[0].records) == 1:
             lease, position, [record] = writes[0]
-            landed = self._server.run(_APPEND_RECORD, (lease.run_id, lease.token, position, record), size=size)
-            return [None if landed else self._diagnose(writes[0])]
+            values = lease.run_id.encode(), lease.token.encode(), position.to_bytes(4), record
+            if self._server.call(lambda connection: connection.changes_a_row(self._append_record, values), size=size):
+                return [None]
         if len(writes) > 1 and size > _BYTES_AT_ONCE:  # A message to the server holds at most 1 GB.
             return [answer for write in writes for answer in self.append([write])]
         if not writes:

@@ -100,13 +100,13 @@ class Postgres:
 
 @contextmanager
 def running_postgres():
-    with tempfile.TemporaryDirectory() as folder:
+    with ExitStack() as stack:
+        folder = tempfile.mkdtemp()  # At exit, a TemporaryDirectory would go before its server.
+        stack.callback(shutil.rmtree, folder)
         server = Postgres(folder)
         server.start()
-        try:
-            yield server
-        finally:
-            server.crash()
+        stack.callback(server.crash)
+        yield server
 
 
 @contextmanager
