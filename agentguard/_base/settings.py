@@ -96,7 +96,15 @@ settings = Settings()
 
 
 def configure(**changes: Unpack[Changes]) -> None:
-    """Change process-wide settings. Those not named keep their values; docs/settings.md lists them."""
+    """Change settings that hold for the whole process. Those that are not named keep their values.
+
+    Args:
+        **changes: New values, by the names that the settings page of the manual lists.
+
+    Raises:
+        TypeError: There is no such setting, or a value has the wrong type. Nothing is changed.
+        ValueError: A value is out of range. Nothing is changed.
+    """
     for option, value in changes.items():
         if option not in _CHECKS:
             raise TypeError(f"there is no setting {option!r}; the settings are {', '.join(_CHECKS)}")
