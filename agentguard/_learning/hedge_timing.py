@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from agentguard._predictor.estimate import Estimate
 
 RACES_PER_CALL = 0.08
-_PRICE_STEP = 0.01
-"""Each race raises the price by this share."""
-_MOST_SAVED = 600.0
+_STEP_IN_CREDIT, _STEP_IN_DEBT = 0.01, 0.05
+"""The share by which each race raises the price."""
+_MOST_SAVED, _MOST_OWED = 600.0, 100.0
 _QUANTILES = (0.3, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.975, 0.99)
 
 
@@ -27,10 +27,10 @@ class HedgeTiming:
 
     def moments(self, estimate: "Estimate", left: float) -> tuple[float, float]:
         """The seconds from a call's start to its first race, and to its second."""
-        self._saved = min(self._saved + RACES_PER_CALL, _MOST_SAVED)
+        saved = self._saved = min(self._saved + RACES_PER_CALL, _MOST_SAVED)
         first = estimate.p95
         if 0 < left < inf:
-            price, usual = exp(-_PRICE_STEP * self._saved), estimate.p50
+            price, usual = exp(-saved * (_STEP_IN_CREDIT if saved > 0 else _STEP_IN_DEBT)), estimate.p50
 
             def cost(choice: tuple[float, float]) -> float:
                 moment, chance = choice
@@ -41,7 +41,7 @@ class HedgeTiming:
         return first, first + max(first, estimate.p95)
 
     def count_race(self) -> None:
-        self._saved = max(self._saved - 1, -_MOST_SAVED)
+        self._saved = max(self._saved - 1, -_MOST_OWED)
 
 
 def _risk(seconds: float, left: float) -> float:

@@ -99,8 +99,8 @@ _defaults: dict[tuple[str, bool], Store] = {}
 def virtual_loop() -> Loop | None:
     """The loop with a virtual clock that this code runs under, also in the thread of a plain step."""
     loop = find_loop()
-    if loop is None and (scope := current_scope()) is not None:
-        loop = next((outer.loop for outer in scope.lineage() if outer.loop is not None), None)
+    if (loop is None or loop.blocking) and (scope := current_scope()) is not None:
+        loop = next((outer.loop for outer in scope.lineage() if outer.loop and not outer.loop.blocking), None)
     return loop if loop is not None and loop.virtual else None
 
 

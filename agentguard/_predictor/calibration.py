@@ -19,7 +19,7 @@ FLOORED_SCORE = -0.6
 """The most that a run scores in the pool when ``min`` protected it."""
 
 # Aiming below the stated rate leaves room for chance, and for false kills that pass for hangs.
-_AIM = 0.92
+_AIM = 0.9
 # With no evidence, a score above 0 has this chance, which falls by a factor of e with each further slope.
 _PRIOR_RATE = 0.02
 _PRIOR_SLOPE = 0.5
