@@ -6,21 +6,33 @@ from typing import Any, TypeVar
 
 from agentguard._isolation import threads
 from agentguard._isolation.tasks import run_in_task
-from agentguard._steps.options import is_async
-from agentguard._steps.plain import call_hook
+from agentguard._isolation.threads import is_async
 
 T = TypeVar("T")
 
 
 async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Call a plain function in a thread that is counted as a stray, and not waited for, once its caller has gone."""
+    """Call a plain function in a thread. A caller that is cancelled does not wait, and leaves it as a stray.
+
+    Args:
+        function: What to call.
+        *args: Its arguments.
+        **kwargs: Its keyword arguments.
+    """
     threads.check_room()
-    result: T = await call_hook(function, *args, **kwargs)
+    result: T = await threads.call_hook(function, *args, **kwargs)
     return result
 
 
 def abandonable(function: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
-    """``function`` as a coroutine function of the same signature, which frees its caller when it is cancelled."""
+    """Wrap a function so that a cancelled caller is freed at once, whatever the function does.
+
+    Args:
+        function: A plain or async function.
+
+    Returns:
+        A coroutine function with the same signature.
+    """
     in_task = is_async(function)
 
     @functools.wraps(function)

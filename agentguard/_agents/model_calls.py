@@ -1,38 +1,59 @@
-"""A model call as a step."""
+"""A model call as a step: its identity in a run, ``on_late``, and what it leaves for the conversation's next call."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from agentguard._agents.accounts import Account, parked
+from agentguard._agents.failover import Race
+from agentguard._agents.instructions import Instructions
 from agentguard._agents.options import Policy
-from agentguard._agents.saving import Keeper
-from agentguard._agents.turns import Requests, Turn
-from agentguard._base.errors import BudgetExceeded, CheckpointError
+from agentguard._agents.requests import ModelSteps, Situation, usages_beside
+from agentguard._agents.run_bridge import RunContext, run_of
+from agentguard._agents.saving import SavedValue
+from agentguard._agents.sizes import Exchange
+from agentguard._agents.tails import AnyConversation, Tail, call_ids, link_of
+from agentguard._base.errors import BreakerOpen, BudgetExceeded, CheckpointError, SpendExceeded
 from agentguard._budgets.scope import Scope
 from agentguard._codec.fingerprints import fingerprint
-from agentguard._runs.run import acted_on
+from agentguard._isolation.threads import call_hook
+from agentguard._runs.waits import clear_waiting
+from agentguard._spend import is_capped
 from agentguard._steps.decorator import step
-from agentguard._steps.plain import call_hook
 
 
 @dataclass(slots=True)
 class ModelCall:
-    ask: Callable[[Turn], Awaitable[Any]]
-    messages: Any
-    keeper: Keeper
-    as_reply: Callable[[Any], Any] | None
-    wants_tools: Callable[[Any], bool] | None
-    ask_again: bool
-    first: Turn | None
-    outer: Scope | None
-    reserve: float
+    situation: Situation
+    saved: SavedValue
+    steps: ModelSteps
+    backups: list[object]
     identity: object = None
+    instructions: Instructions | None = None
+    is_live: bool = False
+
+
+def _link(conversation: AnyConversation, reply: object) -> str | None:
+    return link_of([view for view in map(conversation.view, conversation.as_messages(reply)) if view.from_model])
 
 
 async def _ask_model(call: ModelCall) -> object:
-    first, call.first = call.first, None
-    reply = await Requests(call.ask, call.outer, call.reserve).reply(first, call.ask_again, call.wants_tools)
-    return call.keeper.pack(reply)
+    situation, conversation = call.situation, call.situation.conversation
+    call.is_live = True
+    sent = await Race(situation, call.steps, call.backups).run()
+    reply, usage = sent.reply, sent.turn.usage
+    if others := usages_beside(situation, sent):
+        reply = conversation.with_usage(reply, others)
+    # What a replay needs in order to leave the conversation as this call did.
+    request: dict[str, object] = {
+        "edits": {call_id: list(edit) for call_id, edit in sent.edits.items()} if sent.uses_edits else {},
+        "tokens": None if usage is None else usage.input + usage.output,
+        "model": sent.grant.hold.request.model,
+        "was_last": sent.grant.hold.final,
+    }
+    if call.instructions is not None:
+        call.instructions.save(_link(conversation, reply))
+        request["instructions"] = call.instructions.digest
+    return call.saved.pack(reply, request=request)
 
 
 # Instructions often hold today's date. Were they part of a call's identity, a resumed run would start a new
@@ -50,30 +71,102 @@ async def _setup_identity(conversation: bytes, setup: bytes, first: bytes) -> by
     return first
 
 
-async def identify(conversation: object, setup: object) -> object:
+async def _identify(call: ModelCall, run: RunContext) -> None:
+    conversation, tail = call.situation.conversation, call.situation.tail
+    key, setup = conversation.key(tail.without_note()), conversation.setup()
     try:
-        place = fingerprint(conversation)
+        place = fingerprint(key)
         now = None if setup is None else fingerprint(setup)
+        if conversation.instructions:
+            call.instructions = Instructions(run, conversation, tail.link)
+            call.situation.instructions = call.instructions.to_send()
     except CheckpointError as error:
         raise CheckpointError(f"a model call cannot be identified: {error}. Give call_model a key=") from error
-    return place, now and await _setup_identity(place, now, await _first_setup(place, now))
+    call.identity = place, now and await _setup_identity(place, now, await _first_setup(place, now))
 
 
-class ModelStep:
+class ModelCalls:
     def __init__(self, policy: Policy) -> None:
-        self._on_late = policy.on_late
-        options: Any = policy.model | {"name": "model", "span": False, "key": lambda call: call.identity}
-        self._step = step(_ask_model, **options, fallback=self._degrade if self._on_late else None)
+        self._policy = policy
+        self._steps = ModelSteps(policy)
+        self._step = step(_ask_model, name="model", idempotent=True, attempts=1, span=False, key=_identity)
+        self._with_on_late = self._step.with_options(fallback=self._answer_late) if policy.on_late else self._step
 
-    async def _degrade(self, error: Exception, call: ModelCall) -> object:
-        if not isinstance(error, BudgetExceeded):
+    async def _answer_late(self, error: Exception, call: ModelCall) -> object:
+        if not isinstance(error, BudgetExceeded | BreakerOpen | SpendExceeded):
             raise error
-        assert self._on_late is not None
-        answer = await call_hook(self._on_late, error, call.messages)
+        assert self._policy.on_late is not None
+        conversation = call.situation.conversation
+        vars(error)["partial"] = conversation.shown or vars(error).get("partial")
+        answer = await call_hook(self._policy.on_late, error, conversation.history())
         if answer is None:
             raise error
-        return call.keeper.pack(answer if call.as_reply is None else call.as_reply(answer))
+        reply = conversation.late_reply(answer)
+        if others := usages_beside(call.situation, None):
+            reply = conversation.with_usage(reply, others)
+        return call.saved.pack(reply)
 
-    async def call(self, call: ModelCall) -> Any:
-        acted_on()  # The model is about to see the timeouts and fallbacks so far, so they must replay as they were.
-        return call.keeper.unpack(await self._step(call))[0]
+    async def call(self, conversation: AnyConversation, scope: Scope | None) -> object:
+        run = run_of(scope)
+        tail = Tail(conversation)
+        situation = Situation(
+            conversation, tail, scope, self._policy.reserve_in(scope), None, conversation.instructions
+        )
+        saved = SavedValue(conversation.form, "the model's reply", saving=run is not None)
+        call = ModelCall(situation, saved, self._steps, self._policy.backups if conversation.next_model is None else [])
+        if run is not None:
+            await _identify(call, run)
+            for call_id in filter(None, tail.answered):
+                clear_waiting(call_id)
+            run.acted_on()  # The model is about to see the timeouts, errors and fallbacks so far, so they must replay.
+        if scope is not None and is_capped():
+            situation.account = parked.take(conversation, tail, scope)
+        try:
+            packed = await (self._with_on_late if conversation.next_model is None else self._step)(call)
+            reply, request = saved.unpack(packed), saved.request_in(packed)
+            await self._carry_over(call, reply, request)
+        except BaseException:
+            if (account := situation.account) is not None:
+                account.release()
+                if account.exchange is not None:  # The framework may try again, or try another model.
+                    parked.park(account)
+            raise
+        return reply
+
+    async def _carry_over(self, call: ModelCall, reply: object, request: dict[str, Any]) -> None:
+        situation, conversation = call.situation, call.situation.conversation
+        if call.instructions is not None:
+            call.instructions.follow(_link(conversation, reply), request.get("instructions"))
+            conversation.instructions = situation.instructions = call.instructions.to_send()
+        edits = request.get("edits", {})
+        sent = conversation.edited(conversation.messages, edits) if situation.account else []
+        await conversation.keep(reply, edits)
+        if (account := situation.account) is None:
+            return
+        if conversation.wants_tools(reply) is False:
+            account.release()
+            return
+        account.link, account.calls = (
+            _link(conversation, reply),
+            call_ids(conversation, conversation.as_messages(reply)),
+        )
+        account.refuses_calls = bool(request.get("was_last"))
+        # With no usage to go by, the next request is measured whole.
+        tokens, account.counted_by = request.get("tokens"), request.get("model", "")
+        account.exchange = Exchange(conversation, sent, situation.instructions, tokens) if tokens else None
+        if not call.is_live:
+            await _keep_last_turn_again(account, situation)
+        parked.park(account)
+
+
+def _identity(call: ModelCall) -> object:
+    return call.identity
+
+
+async def _keep_last_turn_again(account: Account, situation: Situation) -> None:
+    """What an earlier entry kept for the last turn is not saved, and other agents would take it."""
+    conversation, last = situation.conversation, account.last_turn
+    request = account.request_for(conversation, situation.instructions, conversation.describe(conversation.model))
+    known = request.input_tokens if account.exchange is None else account.exchange.tokens
+    last.started = True
+    await last.fit(replace(request, input_tokens=known + last.margin), 0)

@@ -6,7 +6,6 @@ from typing import Any, TypedDict
 
 from agentguard._base import checks
 from agentguard._base.checks import Seconds
-from agentguard._base.errors import BudgetExceeded
 from agentguard._budgets.scope import Scope
 from agentguard._steps.decorator import step
 from agentguard._steps.options import StepOptions
@@ -18,13 +17,25 @@ _MODEL_OPTIONS = ("timeout", "idle", "attempts", "backoff", "retry_on", "breaker
 
 
 class GuardOptions(TypedDict, total=False):
-    """The options of ``AgentGuard`` and of each plugin. docs/agents.md describes them."""
+    """The options of ``AgentGuard`` and of each plugin.
+
+    Attributes:
+        reserve: The time kept for the final answer. By default a quarter of the budget, and at most 60 seconds.
+        tools: Step options by tool name, over ``tool_defaults``.
+        tool_defaults: Step options for every tool.
+        model: ``timeout``, ``idle``, ``attempts``, ``backoff``, ``retry_on``, ``breaker``, ``pool`` and ``priority``
+            for requests. Each model has its own breaker and its own learned limit.
+        backup: A model, or a list of them, to ask when the first is overloaded, unreachable or unusually slow.
+        on_late: Called with the error and the messages when the model is late, behind an open breaker or
+            unaffordable. It returns the answer, or None to raise the error.
+    """
 
     reserve: Seconds | None
     tools: Mapping[str, StepOptions] | None
     tool_defaults: StepOptions | None
     model: StepOptions | None
-    on_late: Callable[[BudgetExceeded, Any], object] | None
+    backup: object
+    on_late: Callable[[Any, Any], object] | None
 
 
 class Policy:
@@ -46,8 +57,11 @@ class Policy:
         model = _mapping("model", options.get("model"))
         if unknown := model.keys() - _MODEL_OPTIONS:
             raise TypeError(f"model has no option {min(unknown)!r}; its options are {', '.join(_MODEL_OPTIONS)}")
-        # The SDKs retry by themselves, and attempts here would multiply theirs.
-        self.model = _step_options("model", {"idempotent": True, "attempts": 1, **model})
+        self.model = _step_options("model", {"idempotent": True, **model}) if model else StepOptions()
+        backup = options.get("backup")
+        self.backups = list(backup) if isinstance(backup, list | tuple) else [] if backup is None else [backup]
+        if any(each is None or isinstance(each, bool | int | float) for each in self.backups):
+            raise TypeError(f"backup must be a model or a list of models, not {backup!r}")
         self.on_late = options.get("on_late")
         if self.on_late is not None:
             checks.function("on_late", self.on_late)

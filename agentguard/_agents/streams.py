@@ -4,8 +4,6 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Generic, Self, TypeVar
 
-import anyio
-
 from agentguard._runtime.loop import running_loop
 
 Item = TypeVar("Item")
@@ -15,22 +13,28 @@ CLOSE_GRACE = 1.0
 
 
 class ModelStream(Generic[Item, Reply]):
-    """Runs ``produce(send)`` in a task of its own, and yields what it sends. Afterwards ``reply`` is what it returned.
+    """A model call's pieces as an async iterator, and as an async context manager that closes it.
 
     No budget of the call is open in the consumer, and a slow consumer does not hold the model up.
+
+    Args:
+        produce: Runs in a task of its own. It is given a function to call with each item.
+
+    Attributes:
+        reply: What ``produce`` returned, once the items have ended.
     """
 
     reply: Reply
 
     def __init__(self, produce: Callable[[Callable[[Item], None]], Awaitable[Reply]]) -> None:
-        self._clock = clock = running_loop()
+        self._loop = loop = running_loop()
         self._produce = produce
         self._items: deque[Item] = deque()
         self._error: BaseException | None = None
-        self._scope = clock.scope()
-        self._changed = clock.flag()
-        self._done = clock.flag()
-        clock.spawn(self._run)
+        self._scope = loop.scope()
+        self._changed = loop.flag()
+        self._done = loop.flag()
+        loop.spawn(self._run)
 
     async def _run(self) -> None:
         try:
@@ -48,7 +52,7 @@ class ModelStream(Generic[Item, Reply]):
     async def ready(self) -> None:
         """Wait for the next item or the end. Raises the call's error once the items before it have been taken."""
         while not self._items and not self._done.is_set():
-            self._changed = self._clock.flag()
+            self._changed = self._loop.flag()
             await self._changed.wait()
         if not self._items and self._error is not None:
             error, self._error = self._error, None
@@ -64,11 +68,11 @@ class ModelStream(Generic[Item, Reply]):
         return self._items.popleft()
 
     async def aclose(self) -> None:
+        """Cancel the call if it is still running, and drop the items that have not been taken."""
         self._items.clear()
         if not self._done.is_set():
             self._scope.cancel()
-            with anyio.move_on_after(CLOSE_GRACE, shield=True):
-                await self._done.wait()
+            await self._loop.wait(self._done, CLOSE_GRACE, shielded=True)
 
     async def __aenter__(self) -> Self:
         return self

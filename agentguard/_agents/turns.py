@@ -1,18 +1,9 @@
-"""One request to the model, and the second one that is sent if the first is still silent when the reserve begins."""
+"""``Turn``: what to put in one request to a model."""
 
-from collections.abc import Awaitable, Callable
-from math import inf
+from collections.abc import Callable
 from typing import Any
 
-import anyio
-
-from agentguard._agents import messages
-from agentguard._budgets.api import beat
-from agentguard._budgets.context import NOTHING
-from agentguard._budgets.scope import Scope, current_scope
-from agentguard._isolation.tasks import run_in_task
-from agentguard._runtime.loop import find_loop, running_loop
-from agentguard._steps.attempt import Attempt
+from agentguard._spend import Usage
 
 SLACK = 0.02
 """Timers may fire a little early, and no tool is worth starting with less than this."""
@@ -23,113 +14,74 @@ def only_reserve_left(left: float, reserve: float) -> bool:
 
 
 class Turn:
-    """What to put in one request to the model.
+    """What to put in one request to a model. The guard makes one for each request, and gives it to ``ask``.
 
-    ``note`` goes after the last message, in this request only; it is None with no deadline. If ``final``, offer
-    no tools.
+    Attributes:
+        final: Whether this is the last turn. Send the same tools as before, and forbid calling them.
+        note: What is left of the time and of the caps, or None with no limit. ``messages`` holds it already.
+        model: The model to ask: the first one, or a backup.
+        instructions: The instructions to send. In a resumed run, they are those that the conversation began with.
+        max_output: The output limit to send. It is None unless a cap applies, or the caller set one.
+        capped: Whether a cap applies. Ask for a stream's usage then, or the request counts at its worst case.
+        usage: What ``report`` was told.
+        cut: Whether ``report`` was told that the reply ended at its output limit.
     """
 
-    def __init__(self, left: float, reserve: float) -> None:
-        self.final = only_reserve_left(left, reserve)
-        self.note: str | None = None
-        if left != inf:
-            self.note = messages.final_note(left) if self.final else messages.time_note(left, reserve)
-        self._requests: Requests | None = None
-        self._text = ""
+    def __init__(
+        self,
+        final: bool,
+        note: str | None,
+        messages: Callable[[], list[Any]] = list,
+        on_progress: Callable[[str], bool] = lambda text: True,
+    ) -> None:
+        self.final = final
+        self.note = note
+        self.model: Any = None
+        self.instructions: Any = None
+        self.max_output: int | None = None
+        self.capped = False
+        self.usage: Usage | None = None
+        self.cut = False
+        self._messages = messages
+        self._on_progress = on_progress
 
     def __repr__(self) -> str:
         return f"<Turn final={self.final} note={self.note!r}>"
 
+    @property
+    def messages(self) -> list[Any]:
+        """The messages to send: the conversation, with the note at the end of its newest tool result."""
+        return self._messages()
+
     def progress(self, text: str = "") -> bool:
-        """Say that a piece of the reply has arrived, from any thread. Show it only if this returns true.
+        """Say that a piece of a streamed reply has arrived. It may be called from any thread.
 
-        The model is then not asked again, ``idle`` starts over, and the text so far is the partial result.
+        From then on no other request is made or counts, ``idle`` starts over, and the text so far is the partial
+        result.
+
+        Args:
+            text: The piece's text, if it has any.
+
+        Returns:
+            Whether to show the piece. It is false if another request has begun to answer.
         """
-        requests = self._requests
-        if requests is None:
-            return True
-        if not requests.choose(self):
-            return False
-        self._text += text
-        beat(requests.scope, partial=self._text or NOTHING)
-        return True
+        return self._on_progress(text)
 
+    def report(self, usage: object, *, cut: bool = False) -> None:
+        """Say what the request used. This is needed only if the reply that ``ask`` returns does not hold its usage.
 
-class Requests:
-    """The requests of one attempt. The first is not cut when the second starts: it may be about to answer."""
+        Args:
+            usage: A ``Usage``, or a whole response of OpenAI's or Anthropic's API, as a dict or an SDK object.
+            cut: Whether the reply ended at its output limit.
+        """
+        self.usage = usage if isinstance(usage, Usage) else Usage.from_reply(usage)
+        self.cut = cut
 
-    def __init__(self, ask: Callable[[Turn], Awaitable[Any]], outer: Scope | None, reserve: float) -> None:
-        scope = current_scope()
-        assert scope is not None
-        self.scope = scope
-        self._ask = ask
-        self._outer = outer
-        self._reserve = reserve
-        self._clock = running_loop()
-        self._running: dict[Turn, anyio.CancelScope] = {}
-        self._chosen: list[Turn] = []
-        self._outcome: tuple[Any, Exception | None] | None = None
+    def bind(self, messages: Callable[[], list[Any]], on_progress: Callable[[str], bool]) -> None:
+        """Tie a turn that ``AgentGuard.turn`` made to its request. The guard calls this.
 
-    def choose(self, turn: Turn) -> bool:
-        """The first turn to show something is the one whose reply counts."""
-        if not self._chosen:
-            self._chosen.append(turn)
-            if isinstance(self.scope.call, Attempt):
-                self.scope.call.repeatable = False  # A retry would show the same pieces again.
-            if find_loop() is self._clock:
-                self._drop_others()
-            else:
-                self._clock.call_soon(self._drop_others)
-        return self._chosen[0] is turn and self.scope.ended is None
-
-    def _drop_others(self) -> None:
-        for turn, scope in self._running.items():
-            if turn is not self._chosen[0]:
-                scope.cancel()
-
-    def _left(self) -> float:
-        return inf if self._outer is None else self._outer.remaining
-
-    async def reply(self, first: Turn | None, ask_again: bool, wants_tools: Callable[[Any], bool] | None) -> Any:
-        first = first or Turn(self._left(), self._reserve)
-        if first.final or first.note is None or not self._reserve or not ask_again:
-            return await self._send(first)
-        async with anyio.create_task_group() as group:
-            group.start_soon(self._ask_again, group.cancel_scope)
-            await self._compete(first, group.cancel_scope, wants_tools)
-        assert self._outcome is not None
-        reply, error = self._outcome
-        if error is not None:
-            raise error
-        return reply
-
-    async def _send(self, turn: Turn) -> Any:
-        turn._requests = self
-        return await run_in_task(self._ask, (turn,), {})
-
-    async def _ask_again(self, everything: anyio.CancelScope) -> None:
-        # In a loop, as a learned deadline may move.
-        while not only_reserve_left(self._left(), self._reserve):
-            await anyio.sleep(self._left() - self._reserve)
-        if not self._chosen:
-            await self._compete(Turn(self._left(), self._reserve), everything, None)
-
-    async def _compete(
-        self, turn: Turn, everything: anyio.CancelScope, wants_tools: Callable[[Any], bool] | None
-    ) -> None:
-        reply, error = None, None
-        with anyio.CancelScope() as self._running[turn]:
-            try:
-                reply = await self._send(turn)
-            except Exception as failure:
-                error = failure
-        if self._running.pop(turn).cancel_called:
-            return
-        if self._running and turn not in self._chosen:
-            if error is not None or (wants_tools is not None and wants_tools(reply)):
-                return  # The other may still give an answer.
-        elif self._chosen and self._chosen[0] is not turn:
-            return
-        if self._outcome is None:
-            self._outcome = reply, error
-            everything.cancel()
+        Args:
+            messages: Gives ``messages``.
+            on_progress: Does the work of ``progress``.
+        """
+        self._messages, self._on_progress = messages, on_progress

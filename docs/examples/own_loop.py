@@ -1,6 +1,7 @@
 """A hand-written agent loop that answers within 3 seconds although a tool hangs."""
 
 import asyncio
+import json
 
 import agentguard as ag
 from agentguard.agents import AgentGuard, Turn
@@ -17,34 +18,38 @@ async def traffic(city: str) -> str:
     return "The roads are clear."
 
 
-TOOLS = {"weather": weather, "traffic": traffic}
+FUNCTIONS = {"weather": weather, "traffic": traffic}
+TOOLS = [{"type": "function", "function": {"name": name}} for name in FUNCTIONS]
 
 
-async def complete(messages: list[dict], tools: list[str]) -> dict:
-    """Stands in for a model: it calls each tool once, then repeats what they said."""
+async def complete(messages: list[dict], tools: list[dict], tool_choice: str) -> dict:
+    """Stands in for OpenAI's chat API: it calls each tool once, then repeats what they said."""
     results = [message["content"] for message in messages if message["role"] == "tool"]
-    if results or not tools:
+    if results or tool_choice == "none":
         return {"role": "assistant", "content": "\n".join(results)}
-    return {"role": "assistant", "calls": [{"id": name, "name": name, "arguments": {"city": "Oslo"}} for name in tools]}
+    functions = [tool["function"] | {"arguments": '{"city": "Oslo"}'} for tool in tools]
+    return {"role": "assistant", "tool_calls": [{"id": each["name"], "function": each} for each in functions]}
+
+
+async def ask(turn: Turn) -> dict:
+    # The last turn has the same tools as the others, and forbids calling them.
+    messages = [{"role": "system", "content": turn.instructions}, *turn.messages]
+    return await complete(messages, TOOLS, "none" if turn.final else "auto")
 
 
 async def use(call: dict) -> dict:
-    result = await guard.call_tool(call["name"], TOOLS[call["name"]], call["arguments"], call_id=call["id"])
-    return {"role": "tool", "id": call["id"], "content": str(result)}
+    name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+    result = await guard.call_tool(name, FUNCTIONS[name], arguments, call_id=call["id"])
+    return {"role": "tool", "tool_call_id": call["id"], "content": str(result)}
 
 
 async def agent(question: str) -> str:
     messages = [{"role": "user", "content": question}]
-
-    async def ask(turn: Turn) -> dict:
-        note = [{"role": "user", "content": turn.note}] if turn.note else []
-        return await complete(messages + note, [] if turn.final else list(TOOLS))
-
     while True:
-        reply = await guard.call_model(ask, messages, wants_tools=lambda reply: "calls" in reply)
-        if "calls" not in reply:
+        reply = await guard.call_model(ask, messages, instructions="Be brief.", tools=TOOLS)
+        if "tool_calls" not in reply:
             return reply["content"]
-        messages += [reply, *await asyncio.gather(*map(use, reply["calls"]))]
+        messages += [reply, *await asyncio.gather(*map(use, reply["tool_calls"]))]
 
 
 async def main() -> None:

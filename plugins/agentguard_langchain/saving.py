@@ -1,12 +1,15 @@
 """LangChain's messages and LangGraph's commands as plain values."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from langchain_core.documents import Document
-from langchain_core.messages import BaseMessage, SystemMessage, message_to_dict, messages_from_dict
+from langchain_core.messages import BaseMessage, SystemMessage, messages_from_dict
 from langgraph.types import Command, Send
 from pydantic_core import to_json
+
+from agentguard.agents import if_it_can_be_saved, without_surrogates
 
 _TAG = "agentguard_langchain"
 
@@ -14,9 +17,9 @@ _TAG = "agentguard_langchain"
 def lower(value: Any) -> Any:
     """Other classes stay as they are, for the store to keep exactly or refuse."""
     if isinstance(value, BaseMessage):
-        data = message_to_dict(value)["data"]
-        if "artifact" in data:
-            data["artifact"] = lower(value.artifact)  # type: ignore[attr-defined]
+        data = value.model_dump(exclude={"artifact"}, warnings=False)
+        if (artifact := getattr(value, "artifact", None)) is not None:
+            data["artifact"] = if_it_can_be_saved(lower(artifact), "a tool's artifact")
         return {_TAG: "message", "type": value.type, "data": data}
     if isinstance(value, Document):
         return {
@@ -58,4 +61,6 @@ def conversation(messages: Sequence[BaseMessage]) -> bytes:
         for message in messages
         if not isinstance(message, SystemMessage)
     ]
-    return to_json(read, bytes_mode="base64", serialize_unknown=True)
+    with suppress(ValueError):
+        return to_json(read, bytes_mode="base64", serialize_unknown=True)
+    return to_json(without_surrogates(read), bytes_mode="base64", serialize_unknown=True)

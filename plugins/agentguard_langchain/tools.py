@@ -13,15 +13,28 @@ from langgraph.types import Command
 from agentguard.agents import AgentGuard, Form, NoResult, abandonable, in_thread
 from agentguard_langchain import saving
 
-_RESULT = Form(saving.lower, saving.rebuild)
+_RESULT = Form(saving.lower, saving.rebuild, any_record=True)
 
 
 async def call_tool(guard: AgentGuard, request: ToolCallRequest, run: Callable[[], Awaitable[Any]]) -> Any:
     call = request.tool_call
     function = getattr(request.tool, "coroutine", None) or getattr(request.tool, "func", None)
-    result = await guard.call_tool(
-        call["name"], function, call["args"], call_id=call["id"], run=run, form=_RESULT, control_flow=(GraphBubbleUp,)
-    )
+    try:
+        result = await guard.call_tool(
+            call["name"],
+            function,
+            call["args"],
+            call_id=call["id"],
+            run=run,
+            form=_RESULT,
+            control_flow=(GraphBubbleUp,),
+            seen=functools.partial(_is_in, request.state),
+        )
+    except BaseException:
+        guard.stopped_at(call["id"] or "")
+        raise
+    if getattr(request.tool, "return_direct", False):
+        guard.stopped_at(call["id"] or "")
     items = result if isinstance(result, list) and result else [result]
     if all(isinstance(item, ToolMessage | Command) for item in items):
         return result
@@ -29,6 +42,11 @@ async def call_tool(guard: AgentGuard, request: ToolCallRequest, run: Callable[[
         return ToolMessage(result.text, name=call["name"], tool_call_id=call["id"], status="error")
     content: Any = msg_content_output(result)  # From a fallback, or from whoever settled the call.
     return ToolMessage(content, name=call["name"], tool_call_id=call["id"])
+
+
+def _is_in(state: Any, call_id: str) -> bool:
+    messages = state.get("messages", ()) if isinstance(state, dict) else getattr(state, "messages", state)
+    return isinstance(messages, list) and any(getattr(each, "tool_call_id", None) == call_id for each in messages)
 
 
 def abandonable_tool(tool: BaseTool) -> BaseTool:

@@ -1,12 +1,15 @@
 """Between a model's stream of events and its whole reply."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
 from agents import ModelResponse, Usage
 from openai.types import responses
+from openai.types.responses.response_usage import InputTokensDetails, OutputTokensDetails
+
+from agentguard import agents as guard
 
 
 def reply_of(response: responses.Response, finished_items: list[Any]) -> ModelResponse:
@@ -18,7 +21,23 @@ def reply_of(response: responses.Response, finished_items: list[Any]) -> ModelRe
 _COUNTS = ("input_tokens", "input_tokens_details", "output_tokens", "output_tokens_details", "total_tokens")
 
 
-def events_of(reply: ModelResponse) -> Iterator[Any]:
+def sdk_usage(usage: guard.Usage | None) -> Usage:
+    if usage is None:
+        return Usage(requests=1)
+    inputs = InputTokensDetails.model_construct(cached_tokens=usage.cache_read, cache_write_tokens=usage.cache_write)
+    outputs = OutputTokensDetails(reasoning_tokens=usage.reasoning)
+    return Usage(1, usage.input, inputs, usage.output, outputs, usage.input + usage.output)
+
+
+def completed(response: responses.Response, reply: ModelResponse, number: int) -> Any:
+    usage = responses.ResponseUsage.model_construct(**{name: getattr(reply.usage, name) for name in _COUNTS})
+    whole = response.model_copy(update={"status": "completed", "output": reply.output, "usage": usage})
+    return responses.ResponseCompletedEvent.model_construct(
+        type="response.completed", sequence_number=number, response=whole
+    )
+
+
+def events_of(reply: ModelResponse, not_yet_shown: Callable[[str], str]) -> Iterator[Any]:
     """The events of a reply that was not streamed now: a replayed or a late one."""
     numbers = count()
 
@@ -39,8 +58,8 @@ def events_of(reply: ModelResponse) -> Iterator[Any]:
                     "content_index": position,
                     "logprobs": [],
                 }
-                yield event(responses.ResponseTextDeltaEvent, "output_text.delta", delta=part.text, **place)
+                yield event(
+                    responses.ResponseTextDeltaEvent, "output_text.delta", delta=not_yet_shown(part.text), **place
+                )
         yield event(responses.ResponseOutputItemDoneEvent, "output_item.done", output_index=index, item=item)
-    usage = responses.ResponseUsage.model_construct(**{name: getattr(reply.usage, name) for name in _COUNTS})
-    completed = response.model_copy(update={"status": "completed", "output": reply.output, "usage": usage})
-    yield event(responses.ResponseCompletedEvent, "completed", response=completed)
+    yield completed(response, reply, next(numbers))

@@ -17,15 +17,29 @@ Link = TypeVar("Link")
 
 
 def guard(agent: Agent[Context], **options: Unpack[GuardOptions]) -> Agent[Context]:
-    """Return a copy of ``agent`` that keeps to the current budget, less ``reserve`` for its answer.
+    """Hold an agent to the current budget and its caps, and save its calls in the current run.
 
-    In a run, its calls are journaled. The agents that it hands off to or uses as tools are guarded in the same way,
-    unless they have a guard of their own.
+    Args:
+        agent: The agent that starts the run. Those that it hands off to or uses as tools are guarded in the same way,
+            unless they have a guard of their own.
+        **options: See ``agentguard.agents.GuardOptions``. A ``backup`` is a ``Model``, or a name for the run's
+            model provider.
+
+    Returns:
+        A guarded copy. ``agent`` is left as it was.
     """
     if not isinstance(agent, Agent):
         raise TypeError(f"guard() takes an Agent, not {type(agent).__name__}")
     runner.install()
-    return _Family(AgentGuard(**options)).copy_of(agent)
+    agent_guard = AgentGuard(**options)
+    agent_guard.convert_backups(_as_model)
+    return _Family(agent_guard).copy_of(agent)
+
+
+def _as_model(backup: object) -> Model | str:
+    if not isinstance(backup, Model | str):
+        raise TypeError(f"backup must be a Model or a model's name, not {type(backup).__name__}")
+    return backup.wrapped if isinstance(backup, GuardedModel) else backup
 
 
 class _Family:
@@ -88,7 +102,7 @@ class _Family:
         if base not in self._classes:
 
             async def get_all_tools(agent: Any, run_context: RunContextWrapper[Any]) -> list[Tool]:
-                runner.takes_turn(agent)
+                runner.takes_turn(agent, run_context)
                 return list(map(self._guard_tool, await base.get_all_tools(agent, run_context)))  # type: ignore[attr-defined]
 
             members = {"get_all_tools": get_all_tools, "agentguard": self.guard, "__module__": base.__module__}

@@ -1,28 +1,31 @@
 """Sends each model call through the guard."""
 
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, nullcontext, suppress
-from dataclasses import replace
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, nullcontext
 from typing import Any
 
-from agents import Model, ModelResponse, Usage
-from agents.models.fake_id import FAKE_RESPONSES_ID
-from openai.types.responses import ResponseOutputMessage, ResponseOutputText
-from pydantic_core import to_json
+from agents import Model, ModelResponse
 
 from agentguard.agents import AgentGuard, ModelStream, Turn
-from agentguard_openai_agents import events, saving
-
-_Request = dict[str, Any]
+from agentguard_openai_agents import events, history
+from agentguard_openai_agents.conversation import ModelCall, Request
 
 _POSITIONAL = list(inspect.signature(Model.get_response).parameters)[1:]
 _PREAMBLE = ("response.created", "response.in_progress", "response.queued")
+_FAILURES = ("response.failed", "response.incomplete", "response.error", "error")
 _OURS = ("get_response", "stream_response")
 
 
 class _Unfinished(Exception):
-    """A stream ended without a reply. Its events tell the SDK why, and nothing is journaled."""
+    """A stream ended without a reply. Its last events tell the SDK why, and nothing is journaled."""
+
+    def __init__(self, last_events: list[Any]) -> None:
+        self.last_events = last_events
+        last = last_events[-1] if last_events else None
+        error = getattr(getattr(last, "response", None), "error", None) or last
+        self.body = {"code": getattr(error, "code", None)}
+        """Where the guard looks for an overload."""
 
 
 class GuardedModel(Model):
@@ -40,78 +43,70 @@ class GuardedModel(Model):
             raise AttributeError(name)
         return getattr(self.wrapped, name)
 
-    async def _call(
-        self, request: _Request, send: Callable[[Turn, _Request], Awaitable[ModelResponse]]
-    ) -> ModelResponse:
-        given = request["input"]
-        items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        held_by_server = request.get("previous_response_id"), request.get("conversation_id")
-
-        name = getattr(self.wrapped, "model", None)
-
-        def setup() -> object:
-            tools = sorted(tool.name for tool in request["tools"])
-            return request["system_instructions"], tools, saving.as_json(request.get("prompt"))
-
-        return await self._guard.call_model(
-            lambda turn: send(turn, _told(request, items, turn, any(held_by_server))),
-            items,
-            key=lambda: (self._agent, name if isinstance(name, str) else "", saving.as_json(items), held_by_server),
-            setup=setup,
-            form=saving.REPLY,
-            as_reply=lambda answer: _late_reply(answer, request["output_schema"]),
-            wants_tools=lambda reply: any(item.type == "function_call" for item in reply.output),
-            ask_again=not request.get("conversation_id"),  # Both requests would be added to it.
-        )
-
     async def get_response(self, *args: Any, **kwargs: Any) -> ModelResponse:
-        request = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
-        return await self._call(request, lambda turn, request: _pass_on(self.wrapped.get_response, request, len(args)))
+        call = ModelCall(
+            self.wrapped,
+            self._agent,
+            dict(zip(_POSITIONAL, args, strict=False), **kwargs),
+            lambda turn, model, request: _pass_on(model.get_response, request, len(args)),
+        )
+        return await self._guard.reply_to(call)
 
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         async def produce(emit: Callable[[Any], None]) -> None:
-            streamed = None
+            endings: list[tuple[ModelResponse, Any]] = []
 
-            async def send(turn: Turn, request: _Request) -> ModelResponse:
-                nonlocal streamed
-                streamed = await _relay(_pass_on(self.wrapped.stream_response, request, len(args)), turn, emit)
-                return streamed
+            async def send(turn: Turn, model: Model, request: Request) -> ModelResponse:
+                endings.append(await _relay(_pass_on(model.stream_response, request, len(args)), call, turn, emit))
+                return endings[-1][0]
 
-            with suppress(_Unfinished):
-                reply = await self._call(dict(zip(_POSITIONAL, args, strict=False), **kwargs), send)
-                for event in () if reply is streamed else events.events_of(reply):
-                    emit(event)
+            call = ModelCall(self.wrapped, self._agent, dict(zip(_POSITIONAL, args, strict=False), **kwargs), send)
+            try:
+                reply = await self._guard.reply_to(call)
+            except _Unfinished as unfinished:
+                last_events = unfinished.last_events
+            else:
+                ending = next((event for streamed, event in endings if streamed is reply), None)
+                if ending is None:  # Replayed, or late.
+                    last_events = list(events.events_of(reply, call.not_yet_shown))
+                else:
+                    is_plain = ending.type == "response.completed" and reply.usage.requests == 1
+                    last_events = [
+                        ending if is_plain else events.completed(ending.response, reply, ending.sequence_number)
+                    ]
+                if (known := history.current.get()) is not None and known.context is not None:
+                    known.context.usage.requests += max(0, reply.usage.requests - 1)  # An event counts as one.
+            for event in last_events:
+                emit(event)
 
         async with ModelStream(produce) as stream:
             async for event in stream:
                 yield event
 
 
-def _pass_on(method: Callable[..., Any], request: _Request, positional: int) -> Any:
+def _pass_on(method: Callable[..., Any], request: Request, positional: int) -> Any:
     """Pass the arguments as the SDK did: a model may have other names for them."""
     names = _POSITIONAL[:positional]
     return method(*map(request.get, names), **{name: value for name, value in request.items() if name not in names})
 
 
-def _told(request: _Request, items: list[Any], turn: Turn, held_by_server: bool) -> _Request:
-    if turn.note is None:
-        return request
-    if not held_by_server:
-        request = request | {"input": [*items, {"role": "user", "content": turn.note}]}
-    elif turn.final:
-        # The server would keep an item for good, and instructions that change in each turn would spoil its cache.
-        request = request | {"system_instructions": f"{request['system_instructions'] or ''}\n\n{turn.note}".lstrip()}
-    if turn.final:
-        settings = replace(request["model_settings"], tool_choice=None, parallel_tool_calls=None)
-        request = request | {"tools": [], "handoffs": [], "model_settings": settings}
-    return request
-
-
-async def _relay(source: Any, turn: Turn, emit: Callable[[Any], None]) -> ModelResponse:
-    held, finished_items, reply = [], [], None
+async def _relay(source: Any, call: ModelCall, turn: Turn, emit: Callable[[Any], None]) -> tuple[ModelResponse, Any]:
+    """Returns the reply and its last event, which is held back: the SDK would act on it, and it may not count."""
+    held, finished_items, ending = [], [], None
     async with aclosing(source) if hasattr(source, "aclose") else nullcontext():
         async for event in source:
+            if event.type == "response.incomplete":
+                turn.report(event.response)
+            if event.type == "response.completed" or (
+                event.type == "response.incomplete" and call.was_cut_by_cap(turn, event.response)
+            ):
+                ending = event
+                if ending.type == "response.incomplete":
+                    break  # The SDK would go on to raise.
+                continue
             held.append(event)
+            if event.type in _FAILURES:
+                break
             # A model that has only acknowledged the request is still silent, and may be asked again.
             if event.type not in _PREAMBLE:
                 if turn.progress(event.delta if event.type == "response.output_text.delta" else ""):
@@ -120,22 +115,6 @@ async def _relay(source: Any, turn: Turn, emit: Callable[[Any], None]) -> ModelR
                 held.clear()
             if event.type == "response.output_item.done":
                 finished_items.append(event.item)
-            elif event.type == "response.completed":
-                reply = events.reply_of(event.response, finished_items)
-    if reply is None:
-        raise _Unfinished
-    return reply
-
-
-def _late_reply(answer: Any, schema: Any) -> ModelResponse:
-    if isinstance(answer, ModelResponse):
-        return answer
-    if schema is not None and not schema.is_plain_text():
-        # The SDK wraps a type that is not an object in one.
-        wrapped = list(schema.json_schema().get("properties", ())) == ["response"] and not hasattr(answer, "response")
-        answer = to_json({"response": answer} if wrapped and not isinstance(answer, dict) else answer).decode()
-    text = ResponseOutputText(type="output_text", text=str(answer), annotations=[])
-    message = ResponseOutputMessage(
-        id=FAKE_RESPONSES_ID, type="message", role="assistant", status="completed", content=[text]
-    )
-    return ModelResponse([message], Usage(), None)
+    if ending is None:
+        raise _Unfinished(held)
+    return events.reply_of(ending.response, finished_items), ending

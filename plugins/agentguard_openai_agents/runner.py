@@ -6,14 +6,17 @@ tool. Runs of agents that are not guarded pass through unchanged.
 
 import asyncio
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agents import Agent, Model, ModelProvider, RunConfig, RunResult, RunResultStreaming
+from agents import Agent, Model, ModelProvider, RunConfig, RunContextWrapper, RunResult, RunResultStreaming, Usage
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
 
 from agentguard.agents import AgentGuard
+from agentguard.runs import mark_waiting
+from agentguard_openai_agents import history
 from agentguard_openai_agents.models import GuardedModel
 
 
@@ -29,6 +32,8 @@ class Delegation:
     """One call of an agent tool."""
 
     adopt: Callable[[Agent[Any]], Agent[Any]]
+    tallies: list[Usage]
+    """Its own usage, and that of the agent tools around it."""
     result: RunResult | RunResultStreaming | None = None
 
 
@@ -52,7 +57,9 @@ _models: ContextVar[_Models | None] = ContextVar("agentguard.models", default=No
 _closing: set[asyncio.Task[None]] = set()
 
 
-def takes_turn(agent: Guarded) -> None:
+def takes_turn(agent: Guarded, context: RunContextWrapper[Any]) -> None:
+    if (known := history.current.get()) is not None:
+        known.context = context
     if (models := _models.get()) is not None:
         models.agent = agent
 
@@ -63,12 +70,15 @@ class _Start:
         self.agent = agent if self.delegation is None else self.delegation.adopt(agent)
         self.options = options
         self.models: _Models | None = None
+        self.history: history.History | None = None
         self.owns_provider = False
         if isinstance(self.agent, Guarded):
             given = options.get("run_config") or {}
             self.owns_provider = isinstance(given, dict) and "model_provider" not in given
             config = RunConfig(**given) if isinstance(given, dict) else given
             self.models = _Models(config, self.agent)
+            tallies = [] if self.delegation is None else self.delegation.tallies
+            self.history = history.History(self.models.source, options.get("session"), tallies)
             model = config.model
             if isinstance(model, Model):
                 model = GuardedModel(model, self.agent.agentguard, self.agent.name)
@@ -76,16 +86,30 @@ class _Start:
 
     def enter(self) -> Callable[[], None]:
         outer_delegation, outer_models = delegation.set(None), _models.set(self.models)
+        outer_history = history.current.set(self.history)
 
         def leave() -> None:
             delegation.reset(outer_delegation)
             _models.reset(outer_models)
+            history.current.reset(outer_history)
 
         return leave
 
     def note(self, result: Any) -> None:
         if self.delegation is not None:
             self.delegation.result = result
+        if self.history is not None:
+            self.history.result = result
+
+    def one_agent(self) -> AbstractContextManager[None]:
+        return self.agent.agentguard.one_agent() if isinstance(self.agent, Guarded) else nullcontext()
+
+    def ended(self, result: Any) -> None:
+        """``result`` may also be the ``run_data`` of an error, or None."""
+        if self.history is not None:
+            self.history.write_into(result)
+            for item in getattr(result, "interruptions", ()):
+                mark_waiting(item.call_id or "approval", f"waiting for approval of tool {item.name!r}")
 
     def close_provider(self, *_: object) -> None:
         """The SDK closes a provider that it made itself, and this one was made in its place."""
@@ -105,22 +129,30 @@ class _Runner(AgentRunner):
         start = _Start(starting_agent, options)
         leave = start.enter()
         try:
-            result = await self._inner.run(start.agent, input, **start.options)
+            with start.one_agent():
+                result = await self._inner.run(start.agent, input, **start.options)
+        except Exception as error:
+            start.ended(getattr(error, "run_data", None))
+            raise
         finally:
             leave()
             if start.owns_provider and start.models is not None:
                 await start.models.aclose()
         start.note(result)
+        start.ended(result)
         return result
 
     def run_streamed(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResultStreaming:
         start = _Start(starting_agent, options)
         leave = start.enter()
-        try:
-            result = self._inner.run_streamed(start.agent, input, **start.options)
-        finally:
-            leave()
+        # The run goes on in a task of its own, which inherits this context.
+        context, block = copy_context(), start.one_agent()
+        leave()
+        context.run(block.__enter__)
+        result = context.run(lambda: self._inner.run_streamed(start.agent, input, **start.options))
         if result.run_loop_task is not None:
+            result.run_loop_task.add_done_callback(lambda task: block.__exit__(None, None, None), context=context)
+            result.run_loop_task.add_done_callback(lambda task: start.ended(result))
             result.run_loop_task.add_done_callback(start.close_provider)
         start.note(result)
         return result

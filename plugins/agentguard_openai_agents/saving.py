@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json, to_jsonable_python
 
 from agentguard import CheckpointError
-from agentguard.agents import Form
+from agentguard.agents import Form, without_surrogates
 from agentguard.stores.codec import KnownTypes, decode, encode
 
 _USAGE = TypeAdapter(Usage)
@@ -19,7 +19,9 @@ _PLAIN_FIELDS = ("response_id", "request_id", "raw_usage", "checkpoint_reason", 
 
 
 def as_json(value: object) -> bytes:
-    return to_json(value, bytes_mode="base64", serialize_unknown=True)
+    with suppress(ValueError):
+        return to_json(value, bytes_mode="base64", serialize_unknown=True)
+    return to_json(without_surrogates(value), bytes_mode="base64", serialize_unknown=True)
 
 
 def _save_reply(reply: ModelResponse) -> dict[str, Any]:
@@ -37,6 +39,19 @@ def _load_reply(saved: dict[str, Any]) -> ModelResponse:
 
 
 REPLY = Form(_save_reply, _load_reply)
+
+
+def with_usage(form: Form, used: Usage, totals: list[Usage]) -> Form:
+    """For an agent tool, whose agent adds what it has ``used`` to the ``totals`` only when it runs."""
+
+    def load(saved: dict[str, Any]) -> Any:
+        for total in totals if "usage" in saved else ():
+            total.add(_USAGE.validate_python(saved["usage"]))
+        return form.load(saved)
+
+    return Form(
+        lambda result: form.save(result) | {"usage": _USAGE.dump_python(used, mode="json", warnings=False)}, load
+    )
 
 
 def result_form(tool: FunctionTool, function: Callable[..., Any] | None) -> Form:

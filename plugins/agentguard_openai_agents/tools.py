@@ -1,21 +1,21 @@
 """Sends each function tool's calls through the guard."""
 
 import copy
+import functools
 import inspect
 import json
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, get_type_hints
 
-from agents import Agent, FunctionTool, Tool, function_tool
+from agents import Agent, FunctionTool, Tool, Usage, function_tool
 from agents.function_schema import function_schema
 from agents.tool import ToolOriginType, get_function_tool_origin
 from agents.tool_context import ToolContext
 
-from agentguard import AgentGuardError, NotPerformed
 from agentguard.agents import AgentGuard, NoResult, abandonable
-from agentguard_openai_agents import runner, saving
-from agentguard_openai_agents.executors import guard_executor
+from agentguard_openai_agents import history, runner, saving
+from agentguard_openai_agents.executors import can_see, guard_executor
 
 _ORIGINAL = "agentguard_original"
 
@@ -25,7 +25,7 @@ class _Paused(Exception):
 
 
 class _Escaping(BaseException):
-    """Carries one of our errors past the SDK, which would replace it with a message that names no cause."""
+    """Carries an error to the guard past the SDK, which would turn it into a message before any retry."""
 
 
 def unguarded(tool: Tool) -> Tool:
@@ -44,20 +44,23 @@ def guard_tool(guard: AgentGuard, tool: Tool, adopt: Callable[[Agent[Any]], Agen
 
 def _guard_function(guard: AgentGuard, tool: FunctionTool, adopt: Callable[[Agent[Any]], Agent[Any]]) -> FunctionTool:
     function = getattr(tool, "__wrapped__", None)
-    inner = tool if function is None else _around(tool, _letting_our_errors_out(function))
+    handles = functools.partial(guard.handles, tool.qualified_name, function)
+    inner = tool if function is None else _around(tool, _letting_errors_out(function, handles))
     origin = get_function_tool_origin(tool)
     is_agent = origin is not None and origin.type == ToolOriginType.AGENT_AS_TOOL
-    form = saving.result_form(tool, function)
+    result_form = saving.result_form(tool, function)
 
     async def invoke(context: ToolContext[Any], arguments: str) -> Any:
-        ran = False
+        ran, delegation, form = False, None, result_form
+        if is_agent:
+            around = known.tallies if (known := history.current.get()) else []
+            delegation = runner.Delegation(adopt, [Usage(), *around])
+            form = saving.with_usage(form, delegation.tallies[0], [context.usage, *around])
 
         async def run() -> Any:
             nonlocal ran
             ran = True
-            # The call has a task, and so a context, of its own.
-            delegation = runner.Delegation(adopt) if is_agent else None
-            runner.delegation.set(delegation)
+            runner.delegation.set(delegation)  # The call has a task, and so a context, of its own.
             try:
                 result = await inner.on_invoke_tool(context, arguments)
             except _Escaping as escaping:
@@ -78,6 +81,7 @@ def _guard_function(guard: AgentGuard, tool: FunctionTool, adopt: Callable[[Agen
                 key=lambda: arguments,
                 form=form,
                 control_flow=(_Paused,),
+                seen=can_see,
                 guarded_agent=is_agent,
             )
         except _Paused as paused:
@@ -125,15 +129,15 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     return [each.replace(annotation=hints.get(each.name, each.annotation)) for each in parameters]
 
 
-def _letting_our_errors_out(function: Callable[..., Any]) -> Any:
+def _letting_errors_out(function: Callable[..., Any], guard_handles: Callable[[Exception], bool]) -> Any:
     # The SDK would run a plain function in the loop's executor, whose threads block exit.
     call = function if inspect.iscoroutinefunction(function) else abandonable(function)
 
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
             return await call(*args, **kwargs)
-        except AgentGuardError as error:
-            if isinstance(error, NotPerformed):
+        except Exception as error:
+            if not guard_handles(error):
                 raise
             raise _Escaping(error) from None
 

@@ -1,91 +1,71 @@
 """Sends each model request through the guard."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic_ai import RunContext
+from pydantic_ai import ModelAPIError, RunContext
 from pydantic_ai.messages import (
     ModelMessage,
-    ModelRequest,
-    ModelRequestPart,
     ModelResponse,
+    ModelResponsePart,
     ModelResponseStreamEvent,
     PartDeltaEvent,
     PartStartEvent,
-    SystemPromptPart,
     TextPart,
     TextPartDelta,
-    ToolCallPart,
-    UserPromptPart,
 )
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
-from pydantic_core import to_json, to_jsonable_python
+from pydantic_ai.usage import RequestUsage, RunUsage
 
+from agentguard import BreakerOpen, BudgetExceeded, SpendExceeded, check
 from agentguard.agents import AgentGuard, ModelStream, Turn
-from agentguard_pydantic_ai import saving
-
-_Request = tuple[list[ModelMessage], ModelSettings | None, ModelRequestParameters]
+from agentguard_pydantic_ai import usage
+from agentguard_pydantic_ai.conversation import ModelCall, Request
 
 
 class GuardedModel(WrapperModel):
-    """pydantic-ai makes one for each request."""
+    """``name`` identifies its calls in a run. ``next_model`` is the one that pydantic-ai falls back on."""
 
-    def __init__(self, wrapped: Model, guard: AgentGuard) -> None:
+    def __init__(
+        self, wrapped: Model, guard: AgentGuard, totals: RunUsage | None, name: str, next_model: Model | None
+    ) -> None:
         super().__init__(wrapped)
         self._guard = guard
-        self._history: list[ModelMessage] | None = None
-        self._prepared: Turn | None = None
+        self._totals = totals
+        self._name = name
+        self._next_model = next_model
 
     def prepare_messages(
         self, messages: list[ModelMessage], model_request_parameters: ModelRequestParameters | None = None
     ) -> list[ModelMessage]:
-        # Added before the model prepares them, which keeps a request-scoped prompt clear of cache breakpoints.
-        self._history, self._prepared = messages, self._guard.turn()
-        if self._prepared.note is not None:
-            messages = _followed_by(messages, SystemPromptPart(self._prepared.note, scope="request"))
-        return self.wrapped.prepare_messages(messages, model_request_parameters)
+        return messages  # As in FallbackModel, that is left to the model that gets the request.
 
-    async def _call(
-        self, request: _Request, send: Callable[[Turn, _Request], Awaitable[ModelResponse]]
-    ) -> ModelResponse:
-        messages, settings, parameters = request
-        # A paused response goes on in further requests, which are not prepared again.
-        history, prepared = self._history or messages, self._prepared
-        self._history = self._prepared = None
+    async def count_tokens(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> RequestUsage:
+        prepared = self.wrapped.prepare_messages(messages, model_request_parameters)
+        return await self.wrapped.count_tokens(prepared, model_settings, model_request_parameters)
 
-        async def ask(turn: Turn) -> ModelResponse:
-            if not turn.final or turn.note is None:
-                return await send(turn, request)
-            told = messages if turn is prepared else _followed_by(messages, UserPromptPart(turn.note))
-            unforced: Any = settings and {name: value for name, value in settings.items() if name != "tool_choice"}
-            return await send(turn, (told, unforced, replace(parameters, function_tools=[], native_tools=[])))
-
-        return await self._guard.call_model(
-            ask,
-            history,
-            key=lambda: (self.model_name, saving.conversation(history)),
-            setup=lambda: saving.setup(history, parameters),
-            form=saving.REPLY,
-            as_reply=lambda answer: self._late_reply(answer, parameters),
-            wants_tools=lambda reply: saving.wants_tools(reply, parameters),
-            first=prepared,
-        )
-
-    def _late_reply(self, answer: Any, parameters: ModelRequestParameters) -> ModelResponse:
-        if isinstance(answer, ModelResponse):
-            return answer
-        resolved = self.wrapped.prepare_request(None, parameters)[1]
-        if resolved.output_tools and not (isinstance(answer, str) and resolved.allow_text_output):
-            tool = resolved.output_tools[0]
-            arguments = {tool.outer_typed_dict_key: answer} if tool.outer_typed_dict_key else answer
-            return ModelResponse([ToolCallPart(tool.name, to_jsonable_python(arguments))], model_name=self.model_name)
-        text = answer if isinstance(answer, str) else to_json(answer).decode()
-        return ModelResponse([TextPart(text)], model_name=self.model_name)
+    async def _reply_to(self, call: ModelCall) -> ModelResponse:
+        call.next_model = self._next_model
+        try:
+            reply = await self._guard.reply_to(call)
+        except (BudgetExceeded, BreakerOpen, SpendExceeded) as error:
+            if self._next_model is None or call.shown:
+                raise
+            check()
+            raise ModelAPIError(self.model_name, str(error)) from error  # What pydantic-ai falls back on by default.
+        if self._totals is not None:
+            self._totals.requests += usage.dropped_requests(reply)
+        return reply
 
     async def request(
         self,
@@ -94,7 +74,7 @@ class GuardedModel(WrapperModel):
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
         request = messages, model_settings, model_request_parameters
-        return await self._call(request, lambda turn, request: self.wrapped.request(*request))
+        return await self._reply_to(ModelCall(self.wrapped, self._name, request, _send_whole))
 
     @asynccontextmanager
     async def request_stream(
@@ -105,23 +85,34 @@ class GuardedModel(WrapperModel):
         run_context: RunContext[Any] | None = None,
     ) -> AsyncIterator[StreamedResponse]:
         async def produce(emit: Callable[[ModelResponseStreamEvent], None]) -> ModelResponse:
-            streamed, shown = None, 0
+            streamed = None
+            begun: list[ModelResponsePart] = []
 
-            async def send(turn: Turn, request: _Request) -> ModelResponse:
-                nonlocal streamed, shown
-                async with self.wrapped.request_stream(*request, run_context) as source:
+            async def send(turn: Turn, request: Request) -> ModelResponse:
+                nonlocal streamed
+                offset = len(begun)  # The parts of a reply that a cap cut off.
+                async with turn.model.request_stream(*request, run_context) as source:
                     async for event in source:
                         # The other events are derived from these, and the relay derives them again.
                         if isinstance(event, PartStartEvent | PartDeltaEvent) and turn.progress(_text_of(event)):
-                            relay.source, shown = source, max(shown, event.index + 1)
-                            emit(event)
+                            relay.source = source
+                            if isinstance(event, PartStartEvent) and event.index + offset >= len(begun):
+                                begun.append(event.part)
+                            emit(replace(event, index=event.index + offset) if offset else event)
                 streamed = source.get()
-                return streamed
+                return streamed  # type: ignore[no-any-return]
 
-            reply = await self._call((messages, model_settings, model_request_parameters), send)
-            if reply is not streamed:  # Replayed, or late.
-                for index, part in enumerate(reply.parts, shown):
-                    emit(PartStartEvent(index=index, part=part))
+            call = ModelCall(self.wrapped, self._name, (messages, model_settings, model_request_parameters), send)
+            call.streamed = True
+            reply = await self._reply_to(call)
+            for part in () if reply is streamed else reply.parts:  # Replayed, or late.
+                if isinstance(part, TextPart) and call.shown:
+                    part = replace(part, content=call.not_yet_shown(part.content))
+                    if isinstance(begun[-1], TextPart):
+                        emit(PartDeltaEvent(index=len(begun) - 1, delta=TextPartDelta(part.content)))
+                        continue
+                emit(PartStartEvent(index=len(begun), part=part))
+                begun.append(part)
             return reply
 
         async with ModelStream(produce) as stream:
@@ -130,10 +121,9 @@ class GuardedModel(WrapperModel):
             yield relay
 
 
-def _followed_by(messages: list[ModelMessage], part: ModelRequestPart) -> list[ModelMessage]:
-    if not messages or not isinstance(last := messages[-1], ModelRequest):
-        return messages
-    return [*messages[:-1], replace(last, parts=[*last.parts, part])]
+async def _send_whole(turn: Turn, request: Request) -> ModelResponse:
+    model: Model = turn.model
+    return await model.request(*request)
 
 
 def _text_of(event: PartStartEvent | PartDeltaEvent) -> str:

@@ -1,7 +1,7 @@
 """Sends each tool call through the guard."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,13 +9,14 @@ from typing import Any
 from opentelemetry.trace import NoOpTracer
 from pydantic_ai import Agent, ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolFailed
 from pydantic_ai.exceptions import SkipToolExecution
-from pydantic_ai.messages import ModelResponse
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import to_jsonable_python
 
-from agentguard.agents import AgentGuard, NoResult, in_thread
+from agentguard.agents import AgentGuard, Form, NoResult, in_thread
 from agentguard.steps import options_of
 from agentguard_pydantic_ai import saving
+from agentguard_pydantic_ai.usage import ToolUsage
 
 _CONTROL_FLOW = (ApprovalRequired, CallDeferred, SkipToolExecution)
 
@@ -35,10 +36,12 @@ class GuardedToolset(WrapperToolset[Any]):
         if has_span and options_of(function) is not None:
             tool = _without_span(tool)
 
+        usage = ToolUsage(ctx)
+
         async def run() -> Any:
             try:
                 with Agent.using_thread_executor(_THREADS):
-                    return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+                    return await self.wrapped.call_tool(name, tool_args, usage.context(), tool)
             except (ModelRetry, ToolFailed) as message:
                 return message  # The model will see it, so it is journaled like a result.
 
@@ -49,7 +52,12 @@ class GuardedToolset(WrapperToolset[Any]):
             call_id=ctx.tool_call_id,
             run=run,
             key=lambda: (_arguments_as_sent(ctx, tool_args), ctx.tool_call_approved),
-            form=saving.RESULT,
+            form=Form(
+                lambda result: saving.save_result(result) | usage.save(),
+                lambda saved: saving.load_result(usage.restore(saved)),
+                any_record=True,
+            ),
+            seen=lambda call_id: any(call.tool_call_id == call_id for call in _calls_in(ctx.messages)),
             control_flow=_CONTROL_FLOW,
             span=not has_span,
         )
@@ -58,6 +66,10 @@ class GuardedToolset(WrapperToolset[Any]):
         if isinstance(result, ModelRetry | ToolFailed):
             raise result
         return result
+
+
+def _calls_in(messages: Sequence[ModelMessage]) -> Iterator[ToolCallPart]:
+    return (call for message in messages if isinstance(message, ModelResponse) for call in message.tool_calls)
 
 
 def _function_of(tool: ToolsetTool[Any]) -> Callable[..., Any] | None:

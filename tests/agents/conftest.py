@@ -6,7 +6,7 @@ import pytest
 
 import agentguard as ag
 from tests.agents import frameworks
-from tests.agents.server import Server, calling, tools_then_answer
+from tests.agents.provider import Server, calling, tools_then_answer
 from tests.support import eventually
 
 _warm = set()
@@ -14,7 +14,10 @@ _warm = set()
 
 @pytest.fixture
 def server(request):
-    """A scripted model. The framework under test has made its first, slow call already."""
+    """The stand-in provider. The framework under test has made its first, slow call already.
+
+    The test fails if a request broke a provider's rule, or changed anything that an answered request held.
+    """
     with Server() as server:
         way = getattr(request.node, "callspec", None) and request.node.callspec.params.get("way")
         way = way or getattr(request.module, "WAY", None)
@@ -25,8 +28,10 @@ def server(request):
             server.requests.clear()
             server.script = tools_then_answer()
             gc.freeze()  # A full collection of these packages' objects can outlast a short budget.
+            server.bill.clear()
         yield server
-        server.shutdown()
+    assert not server.refusals
+    assert not server.rewrites
 
 
 async def _warm_up(way, url):

@@ -5,7 +5,7 @@ import json
 import re
 from hashlib import blake2b
 
-NOTE = re.compile(r"\s*\[((?:Time left|Left to spend|Tools are no longer)[^\]]*)\]")
+NOTE = re.compile(r"\n\n\[((?:Time left|Left to spend)[^\]]*)\]")
 
 
 class Refusal(Exception):

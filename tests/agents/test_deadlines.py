@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import agentguard as ag
-from tests.agents.frameworks import EACH, EVERY_WAY, PLUGINS, STREAMED, build, swallow_cancellation
-from tests.agents.server import NEVER, Reply, calling, tools_then_answer
+from tests.agents.frameworks import EACH, PLUGINS, STREAMED, build, swallow_cancellation
+from tests.agents.provider import NEVER, Reply, calling, tools_then_answer
 from tests.support import eventually
 
 pytestmark = pytest.mark.anyio
@@ -61,29 +61,11 @@ async def test_the_answer_arrives_in_time_however_tools_hang(way, server, releas
     assert len(first.tools) == 5 and not last.tools
     assert "final answer now" in last.notes[0]
     for tool, result in zip(hanging, last.results, strict=False):
-        assert f"'{tool.__name__}' timed out" in result and "1.5 s kept in reserve" in result and "Time left:" in result
+        assert f"'{tool.__name__}' timed out" in result and "1.5 s kept in reserve" in result
     command = int(re.search(r"line one (\d+)", last.results[1])[1])
     await until(lambda: ended and not server.waiting and not psutil.pid_exists(command))
     assert {task for task in asyncio.all_tasks() - tasks if "aclose" not in repr(task)} == set()
     assert ag.stray_threads() == 1
-
-
-@pytest.mark.parametrize("way", EVERY_WAY)
-async def test_the_time_note_comes_last_and_is_not_stored(way, server):
-    server.script = tools_then_answer(calling(weather={"city": "Oslo"}), calling(weather={"city": "Rome"}))
-    with ag.budget(100):
-        answer = await build(way, server.url, [weather], reserve=10)("Go.")
-
-    assert answer.text == "answer: sunny in Oslo | sunny in Rome"
-    assert answer.streamed == (answer.text if "streamed" in way else "")
-    assert "Time left" not in answer.history
-    for request, following in zip(server.requests, server.requests[1:], strict=False):
-        assert len(request.notes) == 1 and re.search(r"Time left for this task: (9\d|100) ", str(request.items[-1]))
-        cached = request.items[:-1]
-        assert following.items[: len(cached)] == cached
-        assert [following.body.get(part) for part in ("tools", "instructions")] == [
-            request.body.get(part) for part in ("tools", "instructions")
-        ]
 
 
 @each
@@ -193,7 +175,7 @@ async def test_a_model_that_is_silent_when_the_reserve_begins_is_asked_for_the_a
     with ag.budget(30):
         answer = await build(way, server.url, [weather], reserve=29.7)("Go.")
     assert answer.text == "what I have"
-    assert "final answer now" in server.requests[-1].text
+    assert not server.requests[-1].tools
     await until(lambda: not server.waiting)
 
 
@@ -225,7 +207,7 @@ async def test_a_hook_degrades_a_late_answer(way, server):
     server.script = lambda request: stalls if request.results else calling(weather={"city": "Oslo"})
     answer = await build(way, server.url, [weather], on_late=on_late, model={"timeout": 0.7})("Go.")
     assert answer.text == f"sorry: {'begun' if 'streamed' in way else None}, True"
-    assert answer.streamed.endswith(answer.text) or "streamed" not in way
+    assert answer.streamed == ("begunsorry: , True" if "streamed" in way else "")
     await until(lambda: not server.waiting)
 
 

@@ -111,7 +111,7 @@ async def test_a_timeout_names_its_limit_and_keeps_the_end_of_long_output():
 
     with ag.budget(100):
         text = str(await AgentGuard(tool_defaults={"idle": 3}).call_tool("chatty", chatty, {}))
-    assert "timed out" in text and "no heartbeat for 3 s" in text and text.endswith("the end\nTime left: 97 seconds.")
+    assert "timed out" in text and "no heartbeat for 3 s" in text and text.endswith("the end")
     assert len(text) < 5000
 
 
@@ -314,6 +314,7 @@ async def test_interrupted_at_random_an_agent_repeats_no_effect_and_no_finished_
         ({"tool_defaults": {"isolate": "process"}}, TypeError, "@step"),
         ({"model": {"hedge": 1}}, TypeError, "hedge"),
         ({"on_late": "sorry"}, TypeError, "on_late"),
+        ({"backup": [None]}, TypeError, "backup"),
     ],
 )
 def test_a_bad_option_is_refused_by_name(options, kind, named):

@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 from agents import (
     Agent,
+    ApplyPatchTool,
+    Computer,
+    ComputerTool,
     CustomTool,
     OpenAIProvider,
     RunConfig,
@@ -24,7 +27,7 @@ from pydantic import BaseModel
 import agentguard as ag
 from agentguard_openai_agents import guard
 from tests.agents.frameworks import agents_model, client
-from tests.agents.server import NEVER, Reply, calling, tools_then_answer
+from tests.agents.provider import NEVER, Reply, calling, tools_then_answer
 from tests.support import eventually
 
 pytestmark = pytest.mark.anyio
@@ -68,7 +71,7 @@ async def test_a_clone_stays_guarded_and_a_second_guard_replaces_the_first(serve
     agent = guard(guard(agent_with(server), reserve=500), tools=BRIEFLY).clone(tools=[hang])
     with ag.budget(100):
         assert "timed out" in (await Runner.run(agent, "Go.")).final_output
-    assert [len(request.notes) for request in server.requests] == [1, 1]
+    assert [len(request.notes) for request in server.requests] == [0, 1]
     assert sum(span.name == "execute_tool hang" for span in spans()) == 1
 
 
@@ -84,7 +87,7 @@ async def test_a_model_from_the_run_config_is_guarded(server, how):
     agent = guard(Agent("helper", model="scripted", tools=[hang]), reserve=60)
     with ag.budget(20):
         await Runner.run(agent, "Go.", run_config=config)
-    assert [(request.tools, len(request.notes)) for request in server.requests] == [([], 1)]
+    assert [(request.tools, len(request.notes)) for request in server.requests] == [([], 0)]
 
 
 @pytest.mark.parametrize("link", [lambda agent: agent, handoff])
@@ -97,7 +100,9 @@ async def test_hand_offs_are_guarded_even_in_a_circle(server, link):
             with ag.budget(100):
                 result = await Runner.run(guard(first, tools=BRIEFLY), "Go.")
         assert result.last_agent.name == "second" and "timed out" in result.final_output
-    assert [len(request.notes) for request in server.requests] == [1, 1, 1]
+    assert [len(request.notes) for request in server.requests] == [0, 1, 2]
+    assert server.rewrites == [["tools"]] * 2  # The hand-off's own doing.
+    server.rewrites.clear()
 
 
 @pytest.mark.parametrize("options", [{}, {"on_stream": lambda event: None}])
@@ -153,6 +158,7 @@ async def test_an_approval_pauses_the_run_and_the_guard_holds_afterwards(server,
     agent = guard(agent, reserve=10)
     async with ag.resumable("order"):
         state = (await Runner.run(agent, "Go.")).to_state()
+    assert ag.runs.inspect_run("order").state == "waiting"
     if stored:
         state = await RunState.from_string(agent, state.to_string())
     (question,) = state.get_interruptions()
@@ -164,6 +170,8 @@ async def test_an_approval_pauses_the_run_and_the_guard_holds_afterwards(server,
     assert result.final_output.endswith("paid") and run.finished
     assert len(left) == 1 and left[0] < (80 if where == "agent tool" else 90)
     assert all(request.notes for request in server.requests[before:])
+    assert all(changed == ["tools"] and "hand-off" in where for changed in server.rewrites)
+    server.rewrites.clear()
 
 
 @pytest.mark.parametrize("amount", [5, "5", 500])
@@ -237,19 +245,6 @@ async def test_a_late_answer_may_be_structured(server, kind, answer):
     assert (await Runner.run(agent, "Go.")).final_output == answer
 
 
-async def test_no_note_reaches_a_session_or_a_conversation_on_the_server(server):
-    agent, session = guard(agent_with(server, api="responses"), reserve=30), SQLiteSession("chat")
-    with ag.budget(100):
-        await Runner.run(agent, "Go.", session=session)
-        await Runner.run(agent, "Go.", conversation_id="conv_1")
-    with ag.budget(20):
-        await Runner.run(agent, "Go.", previous_response_id="resp_1")
-    assert "Time left" not in str(await session.get_items())
-    session.close()
-    assert [len(request.notes) for request in server.requests] == [1, 0, 0]
-    assert "final answer now" in server.requests[2].body["instructions"]
-
-
 async def test_shell_tools_and_custom_tools_are_guarded_and_replay(server, release):
     calls = []
 
@@ -304,7 +299,7 @@ def test_run_sync_keeps_to_the_budget(server):
     agent = guard(Agent("helper", model="scripted", tools=[hang]), reserve=29)
     with ag.budget(30):
         assert "timed out" in Runner.run_sync(agent, "Go.", run_config=config).final_output
-    assert server.requests[0].notes
+    assert server.requests[1].notes
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -321,6 +316,123 @@ async def test_the_default_provider_and_model_are_guarded(server, monkeypatch, s
         else:
             result = await Runner.run(guard(bare, tools=BRIEFLY), "Go.")
     await Runner.run(bare.clone(tools=[]), "Go.")
-    assert "timed out" in result.final_output and server.requests[0].notes
+    assert "timed out" in result.final_output and server.requests[1].notes
     for setting in ("model", "reasoning", "text"):
         assert server.requests[0].body.get(setting) == server.requests[-1].body.get(setting)
+
+
+@function_tool
+async def look() -> str:
+    return "seen"
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_session_holds_the_notes_that_were_sent(server, streamed):
+    server.script = tools_then_answer(calling("look"), calling("look"))
+    agent, session = guard(agent_with(server, look, api="responses")), SQLiteSession("chat")
+    for prompt in ("Go.", "And now?"):
+        with ag.budget(100):
+            if streamed:
+                result = Runner.run_streamed(agent, prompt, session=session)
+                assert [event async for event in result.stream_events()]
+            else:
+                await Runner.run(agent, prompt, session=session)
+    stored = await session.get_items()
+    session.close()
+    assert len(stored) == 8 and [len(request.notes) for request in server.requests] == [0, 1, 2, 2]
+
+
+async def test_a_session_that_was_cut_off_in_a_tool_replays_the_reply_that_called_it(server):
+    started = asyncio.Event()
+
+    @function_tool
+    async def pay() -> str:
+        started.set()
+        await asyncio.sleep(600)
+
+    async def enter(prompt):
+        async with ag.resumable("order"):
+            with ag.budget(100):
+                return await Runner.run(guard(agent_with(server, look, pay)), prompt, session=session)
+
+    server.script, session = tools_then_answer(calling("look"), calling("pay")), SQLiteSession("chat")
+    task = asyncio.create_task(enter("Go."))
+    await started.wait()
+    task.cancel()
+    await asyncio.wait([task])
+    assert "unknown outcome" in (await enter([])).final_output and len(server.requests) == 3
+    session.close()
+
+
+async def test_a_conversation_on_the_server_is_told_in_its_results_and_has_no_backup(server):
+    server.script = lambda request: Reply("done") if request.results else calling("look")
+    agent = guard(agent_with(server, look, api="responses"), backup=agents_model(server.url, "responses", "spare"))
+    with ag.budget(100):
+        await Runner.run(agent, "Go.", previous_response_id="resp_1")
+    assert len(server.requests[1].items) == len(server.requests[1].notes) == 1
+    server.script = lambda request: Reply(status=529)
+    with pytest.raises(Exception, match="529"):
+        await Runner.run(agent, "Go.", previous_response_id="resp_1")
+    assert {request.model for request in server.requests} == {"scripted"}
+
+
+async def test_a_result_that_is_the_final_output_has_no_note(server):
+    server.script = use_the_first_tool
+    with ag.budget(100):
+        result = await Runner.run(guard(agent_with(server, look, tool_use_behavior="stop_on_first_tool")), "Go.")
+    assert result.final_output == "seen"
+
+
+async def test_an_agent_tools_tokens_are_in_the_total_after_a_resume(server):
+    server.script = use_the_first_tool
+    agent = guard(agent_with(server, agent_with(server, look, name="expert").as_tool("ask", "Asks.")))
+    for _ in range(2):
+        async with ag.resumable("run"):
+            usage = (await Runner.run(agent, "Go.")).context_wrapper.usage
+        assert (usage.total_tokens, usage.requests, len(server.bill)) == (server.tokens, 4, 4)
+
+
+@pytest.mark.parametrize("provided", [False, True])
+async def test_computer_and_patch_tools_do_not_run_again(server, provided):
+    done = []
+
+    @Computer.register
+    class Screen:
+        environment, dimensions = "browser", (8, 6)
+
+        def click(self, x, y, button):
+            done.append("click")
+
+        def screenshot(self):
+            done.append("screenshot")
+            return f"AAA{len(done)}"
+
+    class Editor:
+        def create_file(self, operation):
+            done.append(operation.path)
+            return "created"
+
+    click = {"type": "computer_call", "action": {"type": "click", "x": 1, "y": 2, "button": "left"}}
+    patch = {"type": "apply_patch_call", "operation": {"type": "create_file", "path": "a.py", "diff": "+1"}}
+    items = [
+        item | {"id": f"item_{n}", "call_id": f"call_{n}", "status": "completed", "pending_safety_checks": []}
+        for n, item in enumerate([click, patch, click])
+    ]
+    server.script = lambda request: Reply(
+        items=items[len(request.results) :][:1], text="done" * (len(request.results) == 3)
+    )
+    computer = ComputerTool((lambda run_context: Screen()) if provided else Screen())
+    agent = guard(agent_with(server, computer, ApplyPatchTool(Editor()), api="responses"))
+    for _ in range(2):
+        async with ag.resumable("run"):
+            assert (await Runner.run(agent, "Go.")).final_output == "done"
+    assert done == ["click", "screenshot", "a.py", "click", "screenshot"] and len(server.requests) == 4
+
+
+async def test_one_of_our_errors_that_says_the_tool_failed_goes_to_the_sdks_handler(server):
+    @function_tool(failure_error_function=lambda context, error: f"my handler: {type(error).__name__}")
+    async def convert() -> str:
+        raise ag.WorkerDied("it crashed")
+
+    server.script = use_the_first_tool
+    assert "my handler: WorkerDied" in (await Runner.run(guard(agent_with(server, convert)), "Go.")).final_output

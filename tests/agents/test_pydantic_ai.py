@@ -1,6 +1,8 @@
 import asyncio
+import os
+import threading
 import uuid
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 from pydantic import BaseModel, Field
@@ -15,15 +17,21 @@ from pydantic_ai import (
     ModelRetry,
     RunContext,
     ToolFailed,
+    ToolOutput,
     ToolReturn,
+    WebSearchTool,
 )
-from pydantic_ai.capabilities import Instrumentation
+from pydantic_ai.capabilities import Instrumentation, ModelFallback, NativeTool
+from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.usage import RequestUsage
 
 import agentguard as ag
+from agentguard.agents import NotSaved
 from agentguard_pydantic_ai import Guard
 from tests.agents.frameworks import pydantic_model
-from tests.agents.server import NEVER, Reply, calling, tools_then_answer
+from tests.agents.provider import NEVER, Reply, calling, tools_then_answer
 from tests.support import eventually
 
 pytestmark = pytest.mark.anyio
@@ -59,12 +67,13 @@ async def test_approvals_and_deferred_calls_pass_through_in_each_session(server)
     for _ in range(2):
         async with ag.resumable("order"):
             paused = await agent.run("Go.")
+        assert ag.runs.inspect_run("order").state == "waiting"
         (approval,), (call,) = paused.output.approvals, paused.output.calls
         assert paused.output.metadata[approval.tool_call_id] == {"sum": 5}
         results = DeferredToolResults(approvals={approval.tool_call_id: True}, calls={call.tool_call_id: "done"})
-        async with ag.resumable("order"):
+        async with ag.resumable("order") as run:
             result = await agent.run(message_history=paused.all_messages(), deferred_tool_results=results)
-        assert result.output == "answer: paid | done"
+        assert result.output == "answer: paid | done" and run.finished
     assert paid == [1] and len(server.requests) == 2 and not ag.runs.inspect_run("order").unsettled
 
 
@@ -159,8 +168,7 @@ async def test_a_fallback_model_and_usage_work_as_before(server, streamed):
                 output = await result.get_output()
         else:
             output = (result := await agent.run("Go.")).output
-    assert output == "from the second" and result.usage.total_tokens == 10
-    assert [len(request.notes) for request in server.requests] == [1, 1]
+    assert output == "from the second" and result.usage.total_tokens == server.tokens
 
 
 @pytest.mark.parametrize("cancel", [False, True])
@@ -195,3 +203,127 @@ async def test_a_guard_given_to_one_run_works_with_its_events(server):
         kinds.append([event.event_kind for event in events if event.event_kind != "part_delta"])
     assert kinds[0] == kinds[1] and kinds[0].count("part_start") == kinds[0].count("part_end") == 3
     assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("name", ["claude-haiku-4-5", "claude-opus-5-6", "gpt-4o"])
+@pytest.mark.parametrize("output_type", [Verdict, [Verdict, str], [Verdict, int]])
+async def test_the_last_turn_keeps_every_tool_beside_the_output_tools(server, name, output_type):
+    def script(request):
+        outputs = [tool for tool in request.tools if "final_result" in tool]
+        if not request.results:
+            return calling("hang")
+        return calling(**{outputs[0]: {"sure": True}}) if outputs else Reply('{"sure": true}')
+
+    server.script = script
+    model = pydantic_model(server.url, "messages" if "claude" in name else "chat", name)
+    outputs = (
+        [ToolOutput(kind, name=f"final_result_{n}") if kind is not str else str for n, kind in enumerate(output_type)]
+        if isinstance(output_type, list)
+        else ToolOutput(output_type)
+    )
+    agent = Agent(
+        model, tools=[hang], output_type=outputs, capabilities=[Guard(reserve=29.7)], model_settings={"max_tokens": 99}
+    )
+    with ag.budget(30):
+        assert (await agent.run("Go.")).output == Verdict(sure=True)
+    assert server.requests[-1].declared == server.requests[0].declared
+
+
+@dataclass
+class Table:
+    rows: tuple[int, ...]
+
+
+async def test_metadata_of_the_users_own_classes_replays_and_never_ends_the_agent(server):
+    def query() -> ToolReturn:
+        return ToolReturn({"rows": 2}, metadata={"table": Table((1, 2))})
+
+    def connect() -> ToolReturn:
+        return ToolReturn({"open": True}, metadata=threading.Lock())
+
+    server.script = tools_then_answer(calling("query", "connect"))
+    for _ in range(2):
+        async with ag.resumable("run"):
+            table, lock = (await agent_with(server, query, connect).run("Go.")).all_messages()[2].parts
+        assert table.metadata == {"table": Table((1, 2))}
+    assert isinstance(lock.metadata, NotSaved) and len(server.requests) == 2
+
+
+async def test_a_file_name_that_is_not_utf8_replays():
+    name, asked = os.fsdecode(b"caf\xe9.py"), []
+
+    def model(messages, info):
+        asked.append(1)
+        part = TextPart(f"found {name}") if len(messages) > 1 else ToolCallPart("listing", {"after": name})
+        return ModelResponse([part], usage=RequestUsage(input_tokens=1))
+
+    def listing(after) -> str:
+        return name
+
+    for _ in range(2):
+        async with ag.resumable("run"):
+            with ag.budget(100):
+                result = await Agent(FunctionModel(model), tools=[listing], capabilities=[Guard()]).run(name)
+        assert result.output == f"found {name}" and result.all_messages()[2].parts[0].content.startswith(name)
+    assert len(asked) == 2
+
+
+async def test_a_step_that_takes_the_context_replays(server):
+    @ag.step(idempotent=True)
+    async def price(ctx: RunContext[int], item: str) -> int:
+        return ctx.deps
+
+    server.script = tools_then_answer(calling(price={"item": "tea"}))
+    for deps in (3, 4):
+        async with ag.resumable("run"):
+            assert (await agent_with(server, price, deps_type=int).run("Go.", deps=deps)).output == "answer: 3"
+
+
+async def test_sub_agents_tokens_are_in_the_total_after_a_resume(server):
+    expert = Agent(pydantic_model(server.url))
+
+    async def ask(ctx: RunContext, about: str) -> str:
+        return (await expert.run(about, usage=ctx.usage)).output
+
+    server.script = tools_then_answer(Reply(calls=[("ask", {"about": "tea"}), ("ask", {"about": "strong coffee"})]))
+    for _ in range(2):
+        async with ag.resumable("run"):
+            usage = (await agent_with(server, ask).run("Go.")).usage
+        assert (usage.total_tokens, usage.requests, len(server.bill)) == (server.tokens, 4, 4)
+
+
+@pytest.mark.parametrize("kind", ["model", "capability"])
+@pytest.mark.parametrize("trouble", [NEVER, Reply(status=400)])
+async def test_its_own_fallback_is_tried_before_on_late_and_replays(server, kind, trouble):
+    server.script = lambda request: trouble if request.model == "scripted" else Reply("from the spare")
+    first, spare = pydantic_model(server.url), pydantic_model(server.url, name="spare")
+    guard = Guard(model={"timeout": 0.5}, on_late=lambda error, messages: "late")
+    if kind == "model":
+        agent = Agent(FallbackModel(first, spare), capabilities=[guard])
+    else:
+        agent = Agent(first, capabilities=[ModelFallback(spare), guard])
+    for _ in range(2):
+        async with ag.resumable("run"):
+            with ag.budget(100, tokens=50_000):
+                assert (await agent.run("Go.")).output == "from the spare"
+    assert [request.model for request in server.requests] == ["scripted", "spare"]
+
+
+async def test_a_thinking_budget_stays_below_the_output_limit(server):
+    settings = {"anthropic_thinking": {"type": "enabled", "budget_tokens": 3000}}
+    model = pydantic_model(server.url, "messages", "claude-haiku-4-5")
+    with ag.budget(tokens=6000):
+        await Agent(model, capabilities=[Guard()], model_settings=settings).run("Go.")
+    assert 3000 < server.requests[0].limit < 6000
+
+
+@pytest.mark.parametrize("why", ["server", "hosted"])
+async def test_no_backup_races_hosted_tools_or_takes_over_a_history_on_the_server(server, why):
+    server.script = lambda request: NEVER
+    guard = Guard(backup=pydantic_model(server.url, "responses", "spare"))
+    others = [NativeTool(WebSearchTool())] * (why == "hosted")
+    settings = {"openai_previous_response_id": "resp_1"} if why == "server" else {}
+    agent = Agent(pydantic_model(server.url, "responses"), capabilities=[*others, guard], model_settings=settings)
+    with pytest.raises(ag.BudgetExceeded), ag.budget(0.6):
+        await agent.run("Go.")
+    assert {request.model for request in server.requests} == {"scripted"}

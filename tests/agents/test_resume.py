@@ -9,7 +9,7 @@ import pytest
 
 import agentguard as ag
 from tests.agents.frameworks import EACH, EVERY_WAY, PLUGINS, build
-from tests.agents.server import NEVER, Reply, calling, tools_then_answer
+from tests.agents.provider import NEVER, Reply, calling, tools_then_answer
 from tests.support import ROOT, eventually, start_script
 
 pytestmark = pytest.mark.anyio
@@ -172,7 +172,7 @@ async def test_a_run_that_ran_out_of_time_goes_on_from_the_model_call(way, serve
     answer, _ = await session(build(way, server.url, [slow, search], tools=tools))
     assert sorted(calls) == ["search", "slow", "slow"]
     assert len(server.requests) == 4 and server.requests[3].results == server.requests[2].results
-    assert answer.text.count("Time left") == 3
+    assert answer.text.count("' timed out: ") == 3
 
 
 @each

@@ -1,0 +1,264 @@
+"""One model's part in a model call: its request, the hold for that, and the retries made in its SDK's place."""
+
+import random
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from itertools import count
+from math import inf
+
+from agentguard._agents import messages, sdk_retries
+from agentguard._agents.accounts import Account, Grant, as_request
+from agentguard._agents.conversations import Edits
+from agentguard._agents.models import Health, ModelInfo, task_name
+from agentguard._agents.options import Policy
+from agentguard._agents.run_bridge import forbid_retry, unjournaled
+from agentguard._agents.sizes import Size
+from agentguard._agents.tails import AnyConversation, Tail, call_ids
+from agentguard._agents.turns import Turn, only_reserve_left
+from agentguard._budgets.api import beat
+from agentguard._budgets.context import NOTHING
+from agentguard._budgets.scope import Scope, current_scope
+from agentguard._isolation.tasks import run_in_task
+from agentguard._runtime.loop import running_loop
+from agentguard._spend import Usage, cost_nothing, hold_request, spend_left
+from agentguard._steps.breaker import Breaker
+from agentguard._steps.decorator import step
+from agentguard._steps.errors import is_transient, retry_after
+
+_FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_RETRY_AFTER = 0.5, 8.0, 60.0
+"""As in OpenAI's and Anthropic's SDKs."""
+_MODELS_KEPT = 1024
+
+
+@dataclass(slots=True)
+class Situation:
+    """What all the requests of one model call have in common."""
+
+    conversation: AnyConversation
+    tail: Tail
+    outer: Scope | None
+    reserve: float
+    account: Account | None = None
+    """None unless a cap applies."""
+    instructions: object = None
+    sent: list["Sent"] = field(default_factory=list)
+    """The requests that have ended and may have been billed."""
+
+    @property
+    def time_left(self) -> float:
+        return inf if self.outer is None else self.outer.remaining
+
+
+@dataclass(slots=True)
+class Sent:
+    """One request, and its reply if it got one."""
+
+    turn: Turn
+    grant: Grant
+    edits: Edits
+    reply: object = None
+    uses_edits: bool = False
+    """False if ``ask`` sent messages of its own."""
+
+    @property
+    def was_cut_by_cap(self) -> bool:
+        usage, hold = self.turn.usage, self.grant.hold
+        return hold.lowered and (self.turn.cut or (usage is not None and usage.output >= (hold.max_output or inf)))
+
+
+class Contender:
+    """Asks one model. ``choose`` says whether this one's reply is the one that counts, once it has shown something."""
+
+    def __init__(self, situation: Situation, model: object, steps: "ModelSteps", choose: Callable[["Contender"], bool]):
+        self.model = model
+        self.info = situation.conversation.describe(model)
+        self.health, self._step = steps.of(self.info)
+        self.final = False
+        self.rival: Contender | None = None
+        """The open request that this one races. It has the money that is kept for the last turn."""
+        self.has_backup = False
+        self.open: Sent | None = None
+        self.sent_at: float | None = None
+        self.on_sent: Callable[[], object] = lambda: None
+        self._situation = situation
+        self._choose = choose
+        self._loop = running_loop()
+        self._shown_at: float | None = None
+        self._scope: Scope | None = None
+        self._prepared: Sent | None = None
+        self._cut_edits: Edits | None = None
+
+    async def run(self) -> Sent:
+        # Ahead of the step, as a wait for others' holds is no slowness of the model's.
+        self._prepared = await self._prepare()
+        try:
+            if self._step is None:
+                return await self.attempt()
+            with unjournaled():
+                return await self._step(self)
+        finally:
+            if self._prepared is not None:
+                self._prepared.grant.hold.release()
+
+    async def attempt(self) -> Sent:
+        self._scope = current_scope()
+        sdk = sdk_retries.TakenOver() if self.has_backup or self._situation.account else None
+        for failures in count():
+            sent, self._prepared = self._prepared or await self._prepare(), None
+            try:
+                with sdk or nullcontext():
+                    await self._send(sent)
+            except Exception as error:
+                if not sent.was_cut_by_cap:
+                    await self._wait_to_retry(error, sent, failures, sdk)
+                    continue
+            else:
+                if not sent.was_cut_by_cap or self._is_an_answer(sent.reply):
+                    return sent
+            # No tool runs on arguments that may be incomplete. The request was answered, so its wording stays.
+            self.final, self._cut_edits = True, sent.edits
+        raise AssertionError
+
+    def _is_an_answer(self, reply: object) -> bool:
+        conversation = self._situation.conversation
+        wants_tools, parts = conversation.wants_tools(reply), conversation.as_messages(reply)
+        if wants_tools is None:
+            return True
+        has_text = any(conversation.view(part).text for part in parts)
+        return has_text and not wants_tools and not call_ids(conversation, parts)
+
+    async def _wait_to_retry(
+        self, error: Exception, sent: Sent, failures: int, sdk: sdk_retries.TakenOver | None
+    ) -> None:
+        """Raises ``error`` if the SDK would not have retried, or if a backup can be asked instead."""
+        if sdk is None or self.has_backup or self._shown_at is not None or not is_transient(error):
+            raise error
+        # One more try at a lost last turn either answers or says that the money has run out.
+        lost_last_turn = self._situation.account and sent.grant.hold.final and not cost_nothing(error)
+        backoff = min(_LONGEST_BACKOFF, _FIRST_BACKOFF * 2 ** min(failures, 8)) * random.uniform(0.75, 1)
+        wait = retry_after(error) or backoff
+        left = inf if self._scope is None else self._scope.remaining
+        if failures >= max(sdk.retries, bool(lost_last_turn)) or wait >= min(left, _LONGEST_RETRY_AFTER):
+            raise error
+        await self._loop.sleep(wait)
+
+    async def _hold(self, final: bool) -> Grant:
+        situation = self._situation
+        account, conversation = situation.account, situation.conversation
+        if account is None:
+            return Grant(await hold_request(as_request(self.info, Size(0, False), conversation)))
+        request = account.request_for(conversation, situation.instructions, self.info)
+        final = final or not conversation.may_call_tools
+        rival = None if self.rival is None else self.rival.open
+        if rival is None:
+            left = situation.time_left
+            return await account.hold(request, situation.tail, final, left / 2 if final else left - situation.reserve)
+        if final and not rival.grant.hold.final:
+            return await account.hold(request, situation.tail, True, 0)
+        # The rival keeps the last turn, so this request may hold no more than that allows for, out of what is free.
+        theirs = rival.grant.hold
+        tokens = request.input_tokens if rival.grant.most_bytes is None else theirs.request.input_tokens
+        limit = min(theirs.max_output or inf, request.max_output or inf)
+        hold = await hold_request(
+            account.padded(replace(request, input_tokens=tokens, max_output=int(limit))), None, theirs.final, 0
+        )
+        hold.request = replace(hold.request, max_output=request.max_output)
+        return Grant(hold, rival.grant.most_bytes)
+
+    async def _prepare(self) -> Sent:
+        situation = self._situation
+        conversation, reserve = situation.conversation, situation.reserve
+        turn, conversation.first = conversation.first, None
+        final = self.final or (only_reserve_left(situation.time_left, reserve) if turn is None else turn.final)
+        grant = await self._hold(final)
+        left = situation.time_left
+        if turn is None:
+            is_last = grant.hold.final and conversation.may_call_tools
+            final = final or is_last or only_reserve_left(left, reserve)
+            turn = Turn(final, messages.note(left, reserve, spend_left() if situation.account else None, final))
+        self.final = turn.final
+        turn.model, turn.instructions = self.model, situation.instructions
+        turn.capped = situation.account is not None
+        turn.max_output = grant.hold.max_output or self.info.max_output
+        sent = Sent(turn, grant, self._cut_edits or situation.tail.edits(turn.note, grant.most_bytes))
+
+        def edited() -> list[object]:
+            sent.uses_edits = True
+            return conversation.edited(conversation.messages, sent.edits)
+
+        turn.bind(edited, lambda text: self.open is sent and self._progress(text))
+        return sent
+
+    async def _send(self, sent: Sent) -> None:
+        situation, hold = self._situation, sent.grant.hold
+        self.open, self.sent_at = sent, self._loop.now()
+        self.on_sent()
+        is_billed = True
+        try:
+            with hold:
+                try:
+                    sent.reply = await run_in_task(situation.conversation.ask, (sent.turn,), {})
+                finally:
+                    if sent.turn.usage is not None:
+                        hold.settle(sent.turn.usage)
+            self.health.answered(max(0.0, (self._shown_at or self._loop.now()) - self.sent_at))
+        except Exception as error:
+            is_billed = sent.turn.usage is not None or not cost_nothing(error)
+            raise
+        finally:
+            self.open = None
+            if is_billed:
+                situation.sent.append(sent)
+
+    def _progress(self, text: str) -> bool:
+        scope, conversation = self._scope, self._situation.conversation
+        assert scope is not None and scope.call is not None
+        if not self._choose(self) or scope.ended is not None:
+            return False
+        if self._shown_at is None:
+            self._shown_at = self._loop.now()
+            forbid_retry(scope.call)  # A retry would show the same pieces again.
+        conversation.shown += text
+        beat(scope, partial=conversation.shown or NOTHING)
+        return True
+
+
+def usages_beside(situation: Situation, winner: Sent | None) -> list[Usage | None]:
+    return [sent.turn.usage for sent in situation.sent if sent is not winner]
+
+
+_ModelStep = Callable[[Contender], Awaitable[Sent]]
+
+
+class ModelSteps:
+    """Each model's own step, with its own breaker and learned limit. It is made when the model is first asked."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._options = policy.model
+        self._known: dict[tuple[str, str | None], tuple[Health, _ModelStep | None]] = {}
+
+    def of(self, model: ModelInfo) -> tuple[Health, _ModelStep | None]:
+        key = model.name, model.url
+        if (known := self._known.get(key)) is None:
+            if len(self._known) >= _MODELS_KEPT:
+                del self._known[next(iter(self._known))]
+            known = self._known.setdefault(key, self._make(model))
+        return known
+
+    def _make(self, model: ModelInfo) -> tuple[Health, _ModelStep | None]:
+        if not self._options:
+            return Health(None), None
+        given = self._options.get("breaker")
+        if not isinstance(given, Breaker):
+            breaker = Breaker() if given else None
+        else:  # The caller's own is the first model's.
+            breaker = Breaker(failures=given.failures, recovery=given.recovery) if self._known else given
+        options = self._options.copy()
+        options.update({"name": task_name(model), "span": False, "breaker": breaker, "idempotent": True})
+        options.setdefault("attempts", 1)  # The SDKs retry by themselves, and attempts here would multiply theirs.
+        return Health(breaker), step(_attempt, **options)
+
+
+async def _attempt(contender: Contender) -> Sent:
+    return await contender.attempt()
