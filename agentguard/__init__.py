@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from agentguard._isolation.process.sandbox import Sandbox
     from agentguard._isolation.threads import stray_threads
     from agentguard._predictor.predictor import Predictor
+    from agentguard._runs.context import branch
     from agentguard._runs.run import resumable
     from agentguard._runs.waits import sleep, wait_for
     from agentguard._spend.charges import spend
@@ -88,6 +89,7 @@ __all__ = [
     "StoreError",
     "TooManyStrays",
     "WorkerDied",
+    "branch",
     "budget",
     "check",
     "cleanup",
@@ -121,6 +123,7 @@ _LAZY = {
     "Sandbox": "_isolation.process.sandbox",
     "ScanResult": "_steps.scan",
     "Step": "_steps.decorator",
+    "branch": "_runs.context",
     "export_traces": "_telemetry.otlp",
     "register_type": "_codec.register",
     "resumable": "_runs.run",

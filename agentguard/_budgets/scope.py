@@ -66,6 +66,8 @@ class Scope:
     call: CallContext | None = None
     lane: Any = None
     """Set on the scopes between a scan and the steps that it calls."""
+    calls: object = None
+    """What the enclosing run keeps of the calls made inside, to replay this scope's expiry."""
     partial: object = None
     progress: Progress | None = None
     meter: Meter | None = None
@@ -576,6 +578,8 @@ class Scope:
             self._report_overrun()
         if not self.internal:
             emit(Timeout(error.path, error.reason, error.limit, error.elapsed))
+            if self.calls is not None and self.call is not None and self.call.run is not None:
+                self.call.run.expired(self, error)
             if self.optional:
                 self._report_skipped(error)
         self._close(error)

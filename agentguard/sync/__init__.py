@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         StoreError as StoreError,
         TooManyStrays as TooManyStrays,
         WorkerDied as WorkerDied,
+        branch as branch,
         budget as budget,
         check as check,
         cleanup as cleanup,
