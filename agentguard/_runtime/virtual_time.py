@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from math import inf
+from math import inf, ulp
 from typing import Any
 
 import anyio
@@ -95,6 +95,15 @@ class VirtualEventLoop(asyncio.SelectorEventLoop):
 
     def time(self) -> float:
         return self._jumper.now
+
+    @property
+    def _clock_resolution(self) -> float:
+        """asyncio runs the timers due before the time plus this. After 194 days, adding its nanosecond does nothing."""
+        return max(1e-9, 2 * ulp(self._jumper.now))
+
+    @_clock_resolution.setter
+    def _clock_resolution(self, _: float) -> None:
+        pass
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
         def on_time() -> None:
