@@ -2,9 +2,11 @@
 
 from agentguard._runs.admin import cancel, delete_run, list_runs, match, prune_runs, retry, settle, signal
 from agentguard._runs.budget_log import BudgetInfo
+from agentguard._runs.context import acted_on, in_run, note
 from agentguard._runs.inspection import CallInfo, RunInfo, SessionInfo, Unloaded, inspect_run
+from agentguard._runs.journal import Retry
 from agentguard._runs.progress import RunProgress
-from agentguard._runs.run import Run, acted_on, in_run, note
+from agentguard._runs.run import Run
 from agentguard._runs.states import STATES, WaitInfo
 from agentguard._runs.waits import clear_waiting, mark_waiting
 from agentguard._stores.protocol import RunEntry
@@ -13,6 +15,7 @@ __all__ = [
     "STATES",
     "BudgetInfo",
     "CallInfo",
+    "Retry",
     "Run",
     "RunEntry",
     "RunInfo",

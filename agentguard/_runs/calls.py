@@ -1,209 +1,371 @@
-"""One call's place in a journal: its identity, and the rules for replaying and saving it."""
+"""One call in a run: finding it in the journal, replaying it, and saving how it ended."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
-from hashlib import blake2b
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import anyio.lowlevel
-
 from agentguard._base.errors import CheckpointError, CorruptData, OutcomeUnknown
-from agentguard._budgets.context import NOTHING
+from agentguard._base.logs import log
+from agentguard._budgets.context import NOTHING, Consumer
+from agentguard._budgets.scope import Scope
 from agentguard._codec.decoding import decode
-from agentguard._codec.encoding import encode
-from agentguard._codec.fingerprints import fingerprint
-from agentguard._codec.known import KnownTypes
-from agentguard._runs import records
-from agentguard._runs.journal import Journal
-from agentguard._runs.records import FINAL, PROVISIONAL, SUBSTITUTE, Record
-from agentguard._runs.state import Effect
+from agentguard._codec.encoding import LARGE, encode, encode_if_small
+from agentguard._codec.off_loop import decode_off_loop, encode_off_loop
+from agentguard._runs import divergence, expiries, records, saved_errors, tasks
+from agentguard._runs.context import Caller, CallGroup, task_here
+from agentguard._runs.failures import can_be_pinned
+from agentguard._runs.known_steps import Identity, KnownStep
+from agentguard._runs.order import Order
+from agentguard._runs.records import (
+    ASIDE,
+    DETOUR,
+    FINAL,
+    OTHER_THREAD,
+    OVERLAPPED,
+    PROVISIONAL,
+    SUBSTITUTE,
+    Pin,
+    Record,
+)
+from agentguard._runs.trails import Failure, Strand, Trail, current_trail, digest_of
+from agentguard._runtime.loop import Loop
 
 PARTIAL_INTERVAL = 1.0
 PARTIAL_SHARE = 0.02
 """Partial results are saved at most once a second, and at most once per this share of the time taken so far."""
-
-
-@dataclass(frozen=True, slots=True)
-class Identity:
-    """What all calls of one step have in common."""
-
-    name: str
-    digest: bytes
-    idempotent: bool
-    types: KnownTypes
-
-
-def digest_of(data: bytes) -> bytes:
-    return blake2b(data, digest_size=16).digest()
+UNREPEATABLE = b""
+"""In place of a call's changes to its arguments, when they could not be saved."""
+_MOST_AHEAD = 60.0
+"""A replay is taken to reach a cancelled call at most this much sooner than the first session did."""
 
 
 def idempotency_key(nonce: bytes, call: bytes) -> str:
     return digest_of(nonce + call).hex()
 
 
-class Branch:
-    """Where calls are made and counted: the top of a run, one attempt of a call, or its fallback."""
+class JournaledCall(Caller):
+    """Make one, ``find`` it, and then ``replay`` it, or run it and ``save`` or ``fail``."""
 
-    __slots__ = ("counts", "entry", "first_owners", "given_back", "journal", "key", "loose", "owners")
-
-    def __init__(self, journal: Journal, entry: "Entry | None" = None, key: bytes = b"") -> None:
-        self.journal = journal
-        self.entry = entry
-        self.key = key
-        self.counts: dict[bytes, int] = {}
-        self.given_back: dict[bytes, list[bytes]] = {}
-        self.first_owners: dict[bytes, tuple[object, object]] = {}
-        self.owners: dict[bytes, tuple[object, object]] = {}
-        self.loose = False
-        """Whether a call made here ended without a result."""
-
-    def scope(self) -> bytes:
-        """Effects are compared with the earlier ones of the same scope, to notice a run that has diverged."""
-        entry = self.entry
-        if entry is None:
-            return b""
-        scope = entry.key if entry.distinct else entry.scope()
-        return scope if self.key == entry.key else digest_of(scope + b"fallback")
-
-    def call(
-        self, identity: Identity, arguments: bytes, owner: tuple[object, object] | None, distinct: bool, stage: str
-    ) -> "Entry":
-        """``owner`` is the function and its receiver, which are not fingerprinted; None if ``key`` stands for them."""
-        self.journal.check_open()
-        same = digest_of(self.key + identity.digest + arguments)
-        earlier = self.counts.get(same, 0)
-        if owner is not None:
-            self._check_owner(identity, same, owner, earlier)
-        if earlier and self.given_back.get(same):
-            key = self.given_back[same].pop()
-        else:
-            self.counts[same] = earlier + 1
-            key = digest_of(b"%b%d" % (same, earlier)) if earlier else same
-        return Entry(self, identity, same, key, distinct, stage)
-
-    def repeats(self, likeness: object, label: str) -> bool:
-        """Whether an earlier session made a like call under another label, which has not been met again. True once."""
-        like = digest_of(self.key + fingerprint(likeness))
-        unmet = self.journal.state.labels.get(like)
-        if not unmet:
-            self.journal.note((records.LABEL, like, label))
-            return False
-        if label in unmet:
-            unmet.remove(label)
-            return False
-        unmet.clear()
-        return True
-
-    def _check_owner(self, identity: Identity, same: bytes, owner: tuple[object, object], earlier: int) -> None:
-        first = self.first_owners.setdefault(identity.digest, owner)
-        known = self.owners.get(same, first)
-        if known[0] is owner[0] and known[1] is owner[1]:
-            return
-        if earlier:
-            what = "functions" if known[0] is not owner[0] else "objects"
-            raise CheckpointError(
-                f"step {identity.name!r} was called with the same arguments on two different {what} in run "
-                f"{self.journal.run_id!r}. Captured variables and self are not part of a call's identity, so one "
-                "could be given the other's result: tell them apart with name= or key="
-            )
-        self.owners[same] = owner
-
-
-class Entry:
-    """One call."""
-
+    key = b""
+    number = 0
+    tries = 0
+    """How often this call has been made before in this session, without being performed."""
+    is_saved = False
+    """Whether an earlier session or attempt had made it."""
+    outer: Scope
+    stage = ""
+    started = 0.0
+    saved: bytes | None = None
+    """The result that it replays."""
+    consumer: Consumer | None = None
+    pin: Pin | None = None
+    """The failure that it replays."""
+    was_substitute = False
+    """Whether what it replays is still provisional."""
+    announced = False
     pending_partial: Any = NOTHING
     partial_due = 0.0
-    announced = False
-    item: Any = NOTHING
-    """The item of the scan that this call was made for."""
-    acts_at_first_item: int | None = None
-    value_of_failure: bytes | None = None
-    inner_results: list[bytes] | None = None
+    items: list[Any] | None = None
+    """What it has yielded, if it is a stream."""
+    graph_ids: list[bytes] | None = None
+    _acts_at_first_item: int | None = None
+    _first_place: Record | None = None
+    _tail: expiries.Tail | None = None
+    _cut_by: expiries.Replay | None = None
+    _begun = -1
+    _has_ended = False
 
-    def __init__(self, branch: Branch, identity: Identity, same: bytes, key: bytes, distinct: bool, stage: str) -> None:
-        self.journal = branch.journal
-        self.branch = branch
-        self.identity = identity
-        self.same = same
-        self.key = key
-        self.distinct = distinct
-        self.stage = stage
-        self.started = time.time()
+    def __init__(
+        self,
+        group: CallGroup,
+        identity: Identity,
+        step: KnownStep,
+        trail: Trail,
+        loop: Loop,
+        arguments: dict[str, Any],
+        task: object = None,
+    ) -> None:
+        self.group, self.journal, self.identity, self.step = group, group.journal, identity, step
+        self.trail, self.loop, self.arguments = trail, loop, arguments
+        self.name = identity.name
+        self.branch = branch = trail.branch
+        self.after = trail.after
+        self.began, self.thread = loop.now(), loop.thread
+        task = task or task_here(loop)
+        self.flags = 0 if task is branch.task else ASIDE if loop.thread == branch.thread else ASIDE | OTHER_THREAD
+        if task is trail.strand.task:
+            self.strand, self.hint = trail.strand, b""
+        else:
+            self.hint = tasks.current_hint() if self.flags else b""
+            self.strand = Strand(task, self.hint)
+        self.strand.calls += 1
+
+    # Which call it is
+
+    def find(self, arguments: bytes, older: Callable[[], Iterable[tuple[bytes, bytes]]] | None = None) -> None:
+        """Give it its id, unless it has ``rivals`` to ``settle``. ``older`` gives other steps and arguments to try."""
+        group, saved, journal = self.group, self.group.saved, self.journal
+        self.same = digest_of(group.key + self.step.digest + arguments)
+        with journal.lock:
+            if group.given_back and self._take_back():
+                return
+            if saved.concurrent:
+                saved.started.add(self.strand.task)
+            if saved.places and (key := saved.exact(self)) is not None:
+                self.key, self.is_saved = key, True
+                saved.taken[key] = False
+                return
+            key = None if older is None else self._under_older_identity(older())
+            if key is None and saved.places:
+                key = saved.nearest(self)
+            if key is not None or not self.rivals:
+                self._take(key)
+
+    async def settle(self) -> None:
+        key = await self.group.saved.settle_rivals(self, self.loop)
+        with self.journal.lock:
+            self._take(None if key in self.group.saved.taken else key)
+
+    def _take_back(self) -> bool:
+        """An effect that did nothing and is made again is one call, or a resumed run could make both for real."""
+        waiting = self.group.given_back.get(self.same, [])
+        for position, (earlier, tries) in enumerate(waiting):
+            task = earlier.strand.task
+            if earlier.branch is self.branch and (task is self.strand.task or tasks.has_ended(task)):
+                assert isinstance(earlier, JournaledCall)
+                del waiting[position]
+                self.key, self.tries, self.is_saved = earlier.key, tries, earlier.is_saved
+                self._first_place = earlier.place()
+                return True
+        return False
+
+    def _under_older_identity(self, identities: Iterable[tuple[bytes, bytes]]) -> bytes | None:
+        saved = self.group.saved
+        for step, arguments in identities:
+            same = digest_of(self.group.key + step + arguments)
+            if self.journal.state.unplaced and (key := saved.unplaced(same)) is not None:
+                return key
+            for key in saved.untaken(same) if same != self.same else ():
+                if saved.places[key].labels == self.branch.labels:
+                    return key
+        return None
+
+    def _take(self, key: bytes | None) -> None:
+        saved, state = self.group.saved, self.journal.state
+        self.rivals = ()
+        if key is None and state.matched_by_position:
+            key = self._by_position()
+        if key is None:
+            self.key, self.number = saved.new_id(self.same)
+            if saved.concurrent and divergence.is_detour(self):
+                self.flags |= DETOUR
+            if self.fields and saved.places and self.journal.is_news(("fields", self.step.digest)):
+                self._log_other_fields()
+        else:
+            self.key, self.is_saved = key, True
+            if key in state.unplaced:
+                self.journal.met_unplaced.add(key)
+            else:
+                self.number = saved.places[key].number
+            # So that it is not taken for another call next time.
+            if key in saved.places or self.graph_ids is not None:
+                self.journal.note((records.MOVED, key, self._head(records.MOVED)[2], self.place()))
+        saved.taken[self.key] = False
+
+    def _by_position(self) -> bytes | None:
+        journal, loose = self.journal, self.journal.state.matched_by_position
+        if self.step.digest in loose and (key := self.group.saved.by_position(self)) is not None:
+            return key
+        earlier = journal.unplaced_effects.get(divergence.old_scope(self) or b"", {}) if self.step.old_digests else {}
+        ours = loose.intersection(self.step.old_digests)
+        unmet = (key for key, effect in earlier.items() if effect.function in ours and key not in journal.met_unplaced)
+        return next(unmet, None)
+
+    def _log_other_fields(self) -> None:
+        saved = self.group.saved
+        for key, place in saved.places.items():
+            is_alike = place.step == self.step.digest and place.labels == self.branch.labels and key not in saved.taken
+            if is_alike and (what := divergence.difference_in_fields(self, place)):
+                message = "run %r: step %r was saved with %s, so this call does not replay. key= says what counts"
+                log.warning(message, self.journal.run_id, self.name, what)
+                return
+
+    def place(self) -> Record:
+        """The fields of a ``Place``."""
+        if self._first_place is not None:
+            return self._first_place
+        branch, owner = self.branch, self.group.owner
+        return (
+            b"" if self.key == self.same else self.same,
+            self.number,
+            b"" if self.group.key == (owner.key if owner else b"") else self.group.key,
+            self.step.digest,
+            branch.labels,
+            self.after,
+            self.hint,
+            self.flags,
+            self.began - self.trail.at,
+            self.began - branch.began,
+            self.journal.session,
+            self.fields,
+            branch.item_text,
+        )
 
     def _head(self, kind: int) -> Record:
-        parent = self.branch.entry
-        return kind, self.key, parent.key if parent else b"", self.identity.name, self.stage, self.started
+        owner = self.group.owner
+        return kind, self.key, owner.key if owner else b"", self.name, self.stage, self.started
 
-    def _ancestors(self) -> "Iterator[Entry]":
-        entry = self.branch.entry
-        while entry is not None:
-            yield entry
-            entry = entry.branch.entry
+    def idempotency_key(self) -> str:
+        self.announce()  # So that a resumed run gives this key to this call, and not to an identical one.
+        return idempotency_key(self.journal.state.nonce, self.key)
 
-    def _effect(self) -> Effect:
-        ancestors = tuple(entry.key for entry in self._ancestors())[::-1]
-        return Effect(self.identity.digest, None if self.distinct else self.scope(), ancestors)
+    def inner_group(self, *, for_fallback: bool = False) -> CallGroup:
+        start = Trail(self.branch, self.strand, b"", b"", self.loop.now(), self.trail.failures)
+        return CallGroup(self.journal, self, digest_of(self.key + b"fallback") if for_fallback else self.key, start)
 
-    def scope(self) -> bytes:
-        if self.item is NOTHING:
-            return self.branch.scope()
-        try:
-            return digest_of(self.branch.scope() + fingerprint(self.item))
-        except CheckpointError:
-            return self.key  # Nothing says which item this is, but the scan says that it is a separate one.
+    # Values
 
-    def _decode(self, value: bytes) -> Any:
+    def decode(self, value: bytes) -> Any:
         try:
             return decode(value, self.identity.types)
         except CheckpointError as error:
-            kind = CorruptData if isinstance(error, CorruptData) else CheckpointError
-            where = f"step {self.identity.name!r} in run {self.journal.run_id!r}"
-            raise kind(f"what was saved for {where} cannot be loaded: {error}") from error
+            raise self._unloadable(error) from error
+
+    def _unloadable(self, error: CheckpointError) -> CheckpointError:
+        kind = CorruptData if isinstance(error, CorruptData) else CheckpointError
+        return kind(f"what was saved for step {self.name!r} in run {self.journal.run_id!r} cannot be loaded: {error}")
 
     def _encode(self, what: str, value: object) -> bytes:
         try:
             return encode(value, self.identity.types)
         except CheckpointError as error:
-            raise CheckpointError(f"the {what} of step {self.identity.name!r} cannot be saved: {error}") from error
+            raise CheckpointError(f"the {what} of step {self.name!r} cannot be saved: {error}") from error
 
-    def snapshot(self, item: object) -> Any:
-        """A copy of a stream's item, safe from what its consumer does to it."""
-        if self.acts_at_first_item is None:
-            self.acts_at_first_item = self.journal.acts
-        return self._decode(self._encode("item", item))
+    def yielded(self, item: object, items: list[Any]) -> None:
+        """Add a copy of a stream's item to ``items``, safe from what its consumer does to it."""
+        if self.items is None:
+            self.items, self._acts_at_first_item = items, self.journal.failures.acts
+        items.append(self.decode(self._encode("item", item)))
 
-    def idempotency_key(self) -> str:
-        return idempotency_key(self.journal.state.nonce, self.key)
+    # Replaying
 
-    def new_branch(self, *, for_fallback: bool = False) -> Branch:
-        return Branch(self.journal, self, digest_of(self.key + b"fallback") if for_fallback else self.key)
+    def begin(self, outer: Scope) -> bytes | None:
+        """Return its saved result, if it has one that replays."""
+        state, key = self.journal.state, self.key
+        self.outer = outer
+        if self.graph_ids is not None:
+            self.graph_ids.append(key)
+        if outer.parent is not None and outer.parent.call is outer.call:
+            self._tail = expiries.Tail(key)
+            self._cut_by = expiries.enter(state, outer, self._tail, self.strand, self.is_saved, self.loop)
+        if not self.is_saved:
+            return None
+        if state.pinned:
+            self.pin = state.pinned.get((key, self.tries))
+        saved = state.results.get(key)
+        if self.pin is not None and self.pin.kind == records.FELL_BACK and saved is not None:
+            self.pin = None
+            self.was_substitute = saved[0] != FINAL
+            return saved[1]
+        if saved is None or saved[0] != FINAL or self.pin is not None or self._cut_by is not None:
+            return None
+        if state.changes and state.changes.get(key) == UNREPEATABLE:
+            if self.identity.idempotent:
+                return None
+            if self.step.digest in state.matched_by_position:
+                del state.changes[key]
+        return saved[1]
+
+    @property
+    def changes(self) -> bytes | None:
+        """What the saved call did to its arguments."""
+        if self.pin is not None:
+            return self.pin.changes
+        return None if self.saved is None else self.journal.state.changes.get(self.key)
+
+    def replay_at_once(self, value: bytes) -> Any:
+        """Return the saved result, or ``NOTHING`` if there is something to wait for first."""
+        if len(value) > LARGE:
+            return NOTHING
+        if self.group.saved.concurrent and (order := self._order()) is not None and not order.goes_at_once(self.key):
+            return NOTHING
+        return self._replayed(self.decode(value))
+
+    def _order(self) -> Order | None:
+        is_local = self.thread == self.branch.thread and not self.loop.blocking
+        return self.group.orders.get(self.branch.labels) if is_local else None
+
+    async def replay(self, value: bytes) -> Any:
+        try:
+            types = self.identity.types
+            result = await decode_off_loop(value, types) if len(value) > LARGE else decode(value, types)
+        except CheckpointError as error:
+            raise self._unloadable(error) from error
+        if (order := self._order()) is not None and not order.goes_at_once(self.key):
+            await order.wait_for_turn(self.key, self.loop)
+        return self._replayed(result)
+
+    def _replayed(self, result: object) -> Any:
+        self._follow_failures()
+        self._end(None)
+        return result
+
+    def _follow_failures(self) -> None:
+        """An effect that is met again follows the failures before it, as it did when it was made."""
+        state, chain = self.journal.state, self.trail.failures
+        if self.key in state.effects or self.key in state.beneath:
+            if chain is not None and not (chain[0].pinned or chain[0].followed) and self.key in state.waived:
+                self.journal.failures.acted_on()
+            self.group.follow_failures(self.trail, self.strand.task)
+
+    @property
+    def replays_failure(self) -> bool:
+        return self.pin is not None or self._cut_by is not None
+
+    async def replay_failure(self) -> Exception | None:
+        """Return its saved error, or wait to be cancelled as it was. None if that did not happen, and it is to run."""
+        pin = self.pin
+        self._follow_failures()
+        if self._cut_by is not None:
+            return await self._cut_by.cut(self.strand.task, self.loop)
+        assert pin is not None
+        if pin.kind == records.CANCELLED:
+            await self.loop.sleep(pin.detail)
+            self.pin = None
+            self.journal.record((records.UNPIN, ((self.key, self.tries),), None))
+            return None
+        if pin.items is None and (order := self._order()) is not None:
+            await order.wait_for_earlier(self.key, self.loop)
+        error = saved_errors.rebuild(pin.detail, self.identity.types)
+        self.journal.tell_of_replay(f"a failure of step {self.name!r}", error)
+        return error
 
     # Before it runs
 
-    def replay(self) -> Any:
-        """Return the saved result, or ``NOTHING`` if the step has to run."""
-        journal, key = self.journal, self.key
-        if key in journal.state.effects:
-            journal.ledger.match(key, journal.state.effects[key])
-        saved = journal.state.results.get(key)
-        if saved is not None and saved[0] == FINAL:
-            if key in journal.ledger.beneath:
-                journal.ledger.close(key)
-            return self._decode(saved[1])
-        if key in journal.ledger.beneath:
-            journal.ledger.enter(key)
-        journal.unacted_failures.pop(key, None)
+    def start(self, stage: str) -> Any:
+        """It is to run. Returns its last partial result."""
+        journal, branch = self.journal, self.branch
+        self.stage, self.started = stage, time.time()
         journal.running[self] = None
-        return NOTHING
+        self._begun = branch.begun = branch.begun + 1
+        if branch.running:
+            self.flags |= OVERLAPPED
+        branch.running += 1
+        if self.group.effects is not None and not self.identity.idempotent:
+            self.group.effects.append(self)
+        if not self.is_saved:
+            return None
+        journal.failures.superseded((self.key, self.tries))
+        self._follow_failures()
+        partial = journal.state.partials.get(self.key)
+        return None if partial is None else self.decode(partial)
 
     @property
     def unsettled(self) -> bool:
         return self.key in self.journal.state.unsettled
 
     def outcome_unknown(self) -> OutcomeUnknown:
-        run_id, call_id, name = self.journal.run_id, self.key.hex(), self.identity.name
+        run_id, call_id, name = self.journal.run_id, self.key.hex(), self.name
         return OutcomeUnknown(
             f"step {name!r} in run {run_id!r} started and did not return, so its effect may or may not have happened. "
             f"Find out, then settle call {call_id} with agentguard.runs.settle() or `agentguard runs settle`. "
@@ -213,61 +375,66 @@ class Entry:
             step=name,
         )
 
+    @property
+    def may_diverge(self) -> bool:
+        return bool(self.group.saved.places or self.group.owner or self.journal.state.unplaced)
+
+    async def refuse_if_diverged(self) -> None:
+        if (conflict := divergence.find_conflict(self, self.loop)) is not None:
+            await divergence.wait_or_refuse(self, conflict, self.loop)
+
     async def intend(self) -> None:
         """Make it durable that an effect is about to start."""
-        journal, effect = self.journal, self._effect()
-        if journal.ledger.diverges(effect):
-            await anyio.lowlevel.checkpoint()  # Calls made beside this one may be the earlier ones.
-            if journal.ledger.diverges(effect):
-                raise CheckpointError(
-                    f"run {journal.run_id!r} has diverged: step {self.identity.name!r}, which is not idempotent, was "
-                    "called with new arguments while its earlier calls have not been made again. If the arguments "
-                    "change by themselves (a timestamp, say) or this is a separate effect, identify calls with key="
-                )
+        journal = self.journal
         if self.unsettled:
             raise self.outcome_unknown()
         journal.log.check_effects()
-        journal.acted_on()
+        journal.failures.acted_on()
+        self.group.follow_failures(self.trail, self.strand.task)
+        ancestors = list(divergence.ancestors_of(self))[::-1]
+        for ancestor in ancestors:
+            ancestor.announce()
         self.announced = True
-        journal.state.unsettled.add(self.key)
-        if effect.ancestors:
-            journal.state.effects[self.key] = effect
-            journal.ledger.add(self.key, effect)
+        effect = self.step.digest, divergence.bound_ancestors(self), tuple(ancestor.key for ancestor in ancestors)
+        record = *self._head(records.INTENT), *effect, self.place()
+        if self._may_be_met_again():
+            self._remember(record)
+        else:
+            journal.state.note_effect(self.key)
         try:
-            await journal.commit((*self._head(records.INTENT), *effect))
+            await journal.commit(record, effect=True)
         except BaseException:
             self.not_performed()
             raise
 
     def not_performed(self) -> None:
-        self.journal.clear(self.key, self._effect())
+        self.journal.record((records.CLEARED, self.key))
 
-    def settle_if_acted_on(self, value: object) -> None:
-        """Have ``value`` stand for this call's result, if the call fails and the run then acts as if it knew how."""
-        self.value_of_failure = self._encode("result", value)
+    def clear_inner_effects(self) -> None:
+        state = self.journal.state
+        for call in list(state.beneath.get(self.key, ())):
+            if call in state.unsettled and state.effects[call].ancestors[-1] == self.key:
+                self.journal.record((records.CLEARED, call))
 
-    def start_over(self) -> None:
-        if self.key in self.journal.ledger.beneath:
-            self.journal.ledger.retry(self.key)
+    def announce(self) -> None:
+        if not self.announced and self in self.journal.running:
+            self.announced = True
+            self._note((*self._head(records.RUNNING), self.place()))
 
     # An effect's fallback, which runs at most once
 
     def saved_substitute(self) -> Any:
         saved = self.journal.state.results.get(self.key)
-        return NOTHING if saved is None else self._decode(saved[1])
+        return NOTHING if saved is None else self.decode(saved[1])
 
     async def claim_fallback(self) -> bool:
         if self.key in self.journal.state.fell_back:
             return False
         self.journal.state.fell_back.add(self.key)
-        await self.journal.commit((records.FALLBACK, self.key))
+        await self.journal.commit((records.FALLBACK, self.key), effect=True)
         return True
 
     # While it runs
-
-    def last_partial(self) -> Any:
-        saved = self.journal.state.partials.get(self.key)
-        return None if saved is None else self._decode(saved)
 
     def offer(self, partial: object) -> None:
         if time.time() < self.partial_due:
@@ -294,60 +461,150 @@ class Entry:
         overdue = self._pending_partial_records() if time.time() >= self.partial_due else []
         if not self.announced and self.identity.idempotent and self.started < before:
             self.announced = True
-            overdue.append(self._head(records.RUNNING))
+            overdue.append((*self._head(records.RUNNING), self.place()))
         return overdue
+
+    def retry(self, error: Exception, inner: CallGroup) -> None:
+        """Its attempt, whose calls were ``inner``, has failed, and another is about to start."""
+        self.journal.failures.retried(error, self.key, inner.root)
+
+    def falls_back(self, error: Exception) -> None:
+        """An effect in the fallback acts on the error, after which the step must not get another try."""
+        if not self.unsettled and (failure := self._failure(records.FELL_BACK, error, None)) is not None:
+            self.announce()
+            trail = self.trail
+            self.trail = Trail(
+                trail.branch, trail.strand, trail.after, trail.anchor, trail.at, (failure, trail.failures)
+            )
 
     # When it ends
 
-    async def save(self, result: object, attempts: int, substitute: bool, degraded: bool) -> None:
-        journal, key = self.journal, self.key
+    async def save(
+        self, result: object, attempts: int, substitute: bool, degraded: bool, changes: bytes | None
+    ) -> None:
+        journal, is_effect = self.journal, not self.identity.idempotent
         # An effect cannot be made again for a better result.
-        standing = SUBSTITUTE if substitute else PROVISIONAL if degraded and self.identity.idempotent else FINAL
-        value = self._encode("result", result)
-        self._stop(keep_partial=standing != FINAL)
-        record = *self._head(records.RESULT), time.time() - self.started, attempts, standing, value
+        improvable = (degraded or self.group.doubted) and not is_effect
+        standing = SUBSTITUTE if substitute else PROVISIONAL if improvable else FINAL
         try:
-            await journal.commit(record, outlast_cancellation=True)
+            value = encode_if_small(result, self.identity.types)
+            if value is None:
+                value = await encode_off_loop(result, self.identity.types, shielded=is_effect)
+        except CheckpointError as error:
+            raise CheckpointError(f"the result of step {self.name!r} cannot be saved: {error}") from error
+        self._stop(keep_partial=standing != FINAL)
+        seconds = time.time() - self.started
+        record = *self._head(records.RESULT), seconds, attempts, standing, value, self.place(), changes
+        try:
+            await journal.commit(record, outlast_cancellation=True, effect=is_effect)
         finally:
             # Also if cancelled meanwhile: the record is on its way, and a retry must not take the call for lost.
-            self._remember(standing, value)
+            self._saved(record, standing)
         if standing != FINAL:
-            journal.unacted[key] = None
-            if self.acts_at_first_item not in (None, journal.acts):
-                journal.acted_on()  # A stream's items are acted on before it is saved.
+            journal.failures.superseded((self.key, self.tries))
+            journal.failures.provisional[self.key] = None
+            if self._acts_at_first_item not in (None, journal.failures.acts):
+                journal.failures.acted_on()  # A stream's items are acted on before it is saved.
+        self._end(None)
 
-    def _remember(self, standing: int, value: bytes) -> None:
-        """Keep in memory only what this session may ask for again: the results inside calls that may be retried."""
-        state, parent = self.journal.state, self.branch.entry
-        if standing != SUBSTITUTE:
+    def _saved(self, record: Record, standing: int) -> None:
+        state = self.journal.state
+        if self._may_be_met_again():
+            self._remember(record)
+        elif standing != SUBSTITUTE and (state.unsettled or state.partials):
             state.unsettled.discard(self.key)
-        if parent is not None:
-            state.results[self.key] = standing, value
-            if parent.inner_results is None:
-                parent.inner_results = []
-            parent.inner_results.append(self.key)
-        if standing == FINAL:
             state.partials.pop(self.key, None)
-            for inner in self.inner_results or ():
-                state.results.pop(inner, None)
-            if self.key in self.journal.ledger.beneath:
-                self.journal.ledger.close(self.key)
+        if standing == FINAL and self.inner is not None and record[11] != UNREPEATABLE:
+            for group, call in self.inner:
+                self.journal.failures.drop_inside(group)
+                state.forget(group, call)
 
-    def fail(self, attempts: int, outcome: str, error_type: str | None) -> None:
-        self.branch.loose = True
-        if self in self.journal.running:
+    def _may_be_met_again(self) -> bool:
+        """Only such calls are kept in memory: those inside a step that may be retried, or a graph's task."""
+        return self.group.owner is not None or self.graph_ids is not None
+
+    def _remember(self, record: Record) -> None:
+        self.journal.state.apply(record)
+        if (owner := self.group.owner) is not None:
+            if owner.inner is None:
+                owner.inner = []
+            owner.inner.append((self.group.key, self.key))
+
+    def _note(self, record: Record) -> None:
+        if self._may_be_met_again():
+            self._remember(record)
+        self.journal.note(record)
+
+    def fail(
+        self, error: BaseException, attempts: int, outcome: str, error_type: str | None, changes: bytes | None
+    ) -> None:
+        self.group.loose = True
+        if self._has_ended or not self.key:
+            return
+        ran = self in self.journal.running
+        if ran:
             self._stop(keep_partial=True)
             seconds = time.time() - self.started
-            self.journal.note((*self._head(records.FAILURE), seconds, attempts, outcome, error_type))
-            if self.value_of_failure is not None and outcome == "error":
-                self.journal.unacted_failures[self.key] = self.value_of_failure
-            if not self.identity.idempotent and not self.unsettled:
-                # Nothing happened, so the next identical call is this one again. Otherwise a resumed run would
-                # make this call for real and then replay that one: two effects for one.
-                self.branch.given_back.setdefault(self.same, []).append(self.key)
+            self._note((*self._head(records.FAILURE), seconds, attempts, outcome, error_type, self.place()))
+        failure, was_cut = None, self.outer.expired_scope() is not None
+        if self._tail is not None:
+            self._tail.was_cut = was_cut
+        if self.pin is not None or (ran and not (was_cut and outcome == "cancelled")):
+            if isinstance(error, self.loop.cancelled):
+                failure = self._failure(records.CANCELLED, None, changes)
+            elif isinstance(error, Exception):
+                failure = self._failure(records.RAISED, error, changes)
+        elif self.is_saved and not ran and self._cut_by is None:
+            self.group.saved.taken.pop(self.key, None)  # Its result reached nobody, so it has not been met.
+            return
+        if (
+            self.pin.not_performed
+            if self.pin
+            else (not self.identity.idempotent and not self.unsettled and self._cut_by is None)
+        ):
+            self.group.given_back.setdefault(self.same, []).append((self, self.tries + 1))
+        self._end(failure)
+
+    def _failure(self, kind: int, error: Exception | None, changes: bytes | None) -> Failure | None:
+        pin = self.pin
+        is_replayed = pin is not None and (pin.kind == kind or kind == records.CANCELLED)
+        if pin is None or not is_replayed:
+            if error is not None and not can_be_pinned(error):
+                return None
+            now = self.loop.now()
+            patience = 2 * (now - self.began) + min(self.began - self.branch.began, _MOST_AHEAD) + 1
+            detail = patience if error is None else saved_errors.describe(error, self.identity.types)
+            items = None if self.items is None else self._encode("item", self.items)
+            pin = Pin(kind, detail, not self.identity.idempotent and not self.unsettled, changes, items)
+        failure = Failure((self.key, self.tries), pin, self.group.key, self.strand.task)
+        failure.pinned = is_replayed
+        self.journal.failures.add(failure, self.branch, error)
+        return failure
 
     def _stop(self, *, keep_partial: bool) -> None:
+        branch = self.branch
         self.journal.running.pop(self, None)
+        branch.running -= 1
+        if branch.begun != self._begun:
+            self.flags |= OVERLAPPED
         if keep_partial:
             for record in self._pending_partial_records():
                 self.journal.note(record)
+
+    def _end(self, failure: Failure | None) -> None:
+        trail, saved, key, now = self.trail, self.group.saved, self.key, self.loop.now()
+        self._has_ended = True
+        anchor = key
+        if saved.concurrent:
+            saved.taken[key] = self.strand, self.strand.calls
+            place = saved.places.get(key)
+            if place is None or place.flags & DETOUR:
+                anchor = trail.anchor
+        else:
+            saved.taken[key] = True
+            if not self.is_saved:
+                anchor = trail.anchor
+        if self._tail is not None:
+            self._tail.ended = now
+        chain = trail.failures if failure is None else (failure, trail.failures)
+        current_trail.set(Trail(self.branch, self.strand, key, anchor, now, chain))

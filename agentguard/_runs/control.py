@@ -9,6 +9,7 @@ from agentguard._base.errors import AgentGuardError, RunCancelled
 from agentguard._budgets.scope import Scope, current_scope
 from agentguard._runs import inbox, listener, records
 from agentguard._runs.budget_log import BudgetLog
+from agentguard._runs.context import group_of
 from agentguard._runs.journal import Journal
 from agentguard._runs.progress import ProgressReports
 from agentguard._runs.records import Record
@@ -230,8 +231,8 @@ _live: dict[Journal, RunControl] = {}
 
 def current_journal() -> Journal | None:
     scope = current_scope()
-    branch = scope and scope.call and scope.call.branch
-    return branch.journal if branch else None
+    run = scope and scope.call and scope.call.run
+    return None if run is None else group_of(run).journal
 
 
 def current_control() -> RunControl | None:

@@ -1,35 +1,37 @@
 """A run's journal while this process owns it."""
 
 import os
+import shlex
+import threading
 import time
+from dataclasses import dataclass
 from math import inf
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import anyio
 
 from agentguard._base.errors import CheckpointError
+from agentguard._base.logs import log
 from agentguard._budgets.scope import current_scope
 from agentguard._runs import leases, records
-from agentguard._runs.divergence import Ledger
+from agentguard._runs.failures import Failures
+from agentguard._runs.known_steps import KnownSteps
 from agentguard._runs.records import Record
 from agentguard._runs.state import Effect, State
 from agentguard._runs.writer import TICK, Log
 from agentguard._runtime.loop import Flag, Loop, running_loop
 from agentguard._stores.protocol import Store
 
-if TYPE_CHECKING:
-    from agentguard._runs.calls import Entry
-
 WRITE_GRACE = 0.4
 """How long a cancelled step or run still waits for its store. The write goes on in the background after that."""
 
 
-async def outlast(clock: Loop, written: Flag) -> None:
+async def outlast(loop: Loop, written: Flag) -> None:
     """Wait for the store. A deadline that passes meanwhile does not undo work that had finished."""
-    with clock.real_work(takes_no_time=True):
+    with loop.real_work(takes_no_time=True):
         try:
             await written.wait()
-        except clock.cancelled:
+        except loop.cancelled:
             # A scope cancels again at the next await, so nothing is lost by returning. task.cancel() does not.
             cancels_again = anyio.current_effective_deadline() == -inf
             with anyio.move_on_after(WRITE_GRACE, shield=True):
@@ -43,10 +45,41 @@ async def outlast(clock: Loop, written: Flag) -> None:
             budget.cancelled_during_save = budget.now() >= budget.deadline
 
 
+@dataclass(frozen=True, slots=True)
+class Retry:
+    """For ``resumable(retry=...)``: a task engine is trying the run again, because of the error that last ended it.
+
+    The calls that caused that error are made again, even if it had been acted on. Other failures still replay.
+
+    Args:
+        attempt: The engine's count of retries, from 0. Each number takes effect once, so a retry that is delivered
+            twice replays the second time.
+        refresh: Also make again the idempotent calls that no effect followed, as a task that polls needs, and allow
+            other effects than before.
+    """
+
+    attempt: int
+    refresh: bool = False
+
+
+class RunningCall(Protocol):
+    key: bytes
+
+    def overdue_records(self, before: float) -> list[Record]: ...
+
+
 class Journal:
     """Creating and releasing one block, and happen away from the event loop."""
 
-    def __init__(self, store: Store, run_id: str, version: str | int | None, fresh: bool, lease_seconds: float) -> None:
+    def __init__(
+        self,
+        store: Store,
+        run_id: str,
+        version: str | int | None,
+        fresh: bool,
+        lease_seconds: float,
+        retry: bool | Retry = False,
+    ) -> None:
         self.store = store
         self.run_id = run_id
         acquired_at = time.time()
@@ -68,18 +101,32 @@ class Journal:
             store.release(lease, finished=state.finished)
             raise
         self.state = state
-        self.ledger = Ledger(state.effects)
-        self.running: dict[Entry, None] = {}
-        self.unacted: dict[bytes, None] = {}
-        """Provisional results handed out since the last effect."""
-        self.unacted_failures: dict[bytes, bytes] = {}
-        self.acts = 0
+        self.session = state.sessions + 1
+        self.lock = threading.RLock()
+        """Held while a call is given its id, as threads may share a run."""
+        self.steps = KnownSteps(run_id, state, self.record)
+        self.failures = Failures(self.record)
+        self.running: dict[RunningCall, None] = {}
+        self.scratch: dict[object, object] = {}
+        self.moved_steps: set[bytes] = set()
+        """Steps whose saved calls have proved to be in other places now, so that nobody else is waited for."""
+        self.met_unplaced: set[bytes] = set()
+        self.unplaced_effects: dict[bytes, dict[bytes, Effect]] = {}
+        for call, effect in state.effects.items():
+            if isinstance(effect.scope, bytes):
+                self.unplaced_effects.setdefault(effect.scope, {})[call] = effect
         self.closed = False
+        self._told: set[object] = set()
         self.log = Log(store, lease, lease_seconds, position, acquired_at)
         self.log.on_tick = self._overdue_records
         if not position:
             state.nonce = os.urandom(16)
             self.log.write((records.OPEN, records.FORMAT, version, state.nonce))
+        if retry is True:
+            self.record((records.RETRY, time.time()))
+        elif retry and retry.attempt > state.engine_attempt:
+            self.record((records.RETRY, time.time(), retry.attempt, retry.refresh))
+        state.stop_reading()
 
     def end(self, outcome: str, finished: bool) -> None:
         if not self.closed:
@@ -93,7 +140,7 @@ class Journal:
     def _overdue_records(self) -> list[Record]:
         """Called by the writer's thread, so that a quick call pays nothing for the notice that a slow one gets."""
         before = time.time() - TICK
-        return [record for entry in self.running.copy() for record in entry.overdue_records(before)]
+        return [record for call in self.running.copy() for record in call.overdue_records(before)]
 
     def check_open(self) -> None:
         if self.closed:
@@ -109,34 +156,36 @@ class Journal:
         if not self.closed:
             self.log.write(record)
 
-    async def commit(self, record: Record | None, *, outlast_cancellation: bool = False) -> None:
+    def record(self, record: Record) -> None:
+        """Note a record that this session goes by too."""
+        self.state.apply(record)
+        self.note(record)
+
+    async def commit(self, record: Record | None, *, outlast_cancellation: bool = False, effect: bool = False) -> None:
         """Make a record durable. With None, only make sure that we still own the run."""
         self.check_open()
-        clock = running_loop()
-        landed = clock.flag()
-        self.log.write(record, (clock, landed))
+        loop = running_loop()
+        landed = loop.flag()
+        self.log.write(record, (loop, landed), effect)
         if outlast_cancellation:
-            await outlast(clock, landed)
+            await outlast(loop, landed)
         else:
-            with clock.real_work(takes_no_time=True):
+            with loop.real_work(takes_no_time=True):
                 await landed.wait()
         if self.log.error is not None:
             self.log.raise_if_broken()
 
-    def acted_on(self) -> None:
-        """The provisional results handed out so far have had consequences, so they must replay from now on."""
-        self.acts += 1
-        if self.unacted:
-            self._apply_and_note((records.PINNED, tuple(self.unacted)))
-            self.unacted = {}
-        while self.unacted_failures:
-            self._apply_and_note((records.SETTLED, *self.unacted_failures.popitem()))
+    def is_news(self, subject: object) -> bool:
+        """True once in a session for each subject."""
+        is_new = subject not in self._told
+        self._told.add(subject)
+        return is_new
 
-    def clear(self, call: bytes, effect: Effect) -> None:
-        """An effect did not happen after all."""
-        self.ledger.remove(call, effect)
-        self._apply_and_note((records.CLEARED, call))
-
-    def _apply_and_note(self, record: Record) -> None:
-        self.state.apply(record)
-        self.note(record)
+    def tell_of_replay(self, what: str, error: Exception) -> None:
+        text = (
+            f"Run {self.run_id!r} replayed {what}, because it had acted on it. To try again, enter with retry=True, or "
+            f"run `agentguard runs retry {shlex.quote(self.run_id)}`."
+        )
+        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), text]  # As add_note(), also if it is frozen.
+        if self.is_news("replayed failure"):
+            log.warning("%s", text)

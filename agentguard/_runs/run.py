@@ -11,14 +11,13 @@ from agentguard._base.checks import Seconds
 from agentguard._base.errors import BudgetExceeded, CheckpointError, RunLocked, leaves
 from agentguard._base.logs import describe, log
 from agentguard._budgets.blocking_loop import drive
-from agentguard._budgets.context import CallContext
 from agentguard._budgets.scope import Scope, current_scope
 from agentguard._codec.decoding import decode
 from agentguard._codec.encoding import encode
 from agentguard._runs import inbox, leases, records, retention
-from agentguard._runs.calls import Branch
-from agentguard._runs.control import Parked, RunControl, RunParked, current_journal, run_cancelled
-from agentguard._runs.journal import Journal, outlast
+from agentguard._runs.context import TopOfRun
+from agentguard._runs.control import Parked, RunControl, RunParked, run_cancelled
+from agentguard._runs.journal import Journal, Retry, outlast
 from agentguard._runs.states import AFTER_SESSION
 from agentguard._runs.store_calls import StoreCall
 from agentguard._runtime.loop import running_loop
@@ -46,6 +45,7 @@ class _Options(NamedTuple):
     lease: float
     wait: float
     inputs: bytes | None
+    retry: bool | Retry
 
 
 def resumable(
@@ -54,6 +54,7 @@ def resumable(
     store: str | Store | None = None,
     version: str | int | None = None,
     fresh: bool = False,
+    retry: bool | Retry = False,
     inputs: object = None,
     lease: Seconds = 15,
     wait: Seconds = leases.LEAVING_TAKES,
@@ -65,6 +66,8 @@ def resumable(
         store: A store or its URL. The default is ``AGENTGUARD_STORE``, or else a SQLite file under ``.agentguard``.
         version: A run that was saved under another version is refused.
         fresh: Start over, also after the run was cancelled or deleted. Its effects will be made again.
+        retry: Try again what failed, although the run has acted on the failure, and let other effects take the place
+            of those that followed it. Saved effects still replay. A task engine passes a ``runs.Retry``.
         inputs: What to save with the run for whoever resumes it. The first that are given stay.
         lease: How long another machine must wait for the run after this one goes silent.
         wait: How long to wait for another owner to leave.
@@ -84,7 +87,9 @@ def resumable(
         saved = None if inputs is None else encode(inputs)
     except CheckpointError as error:
         raise CheckpointError(f"the inputs of run {run_id!r} cannot be saved: {error}") from error
-    options = _Options(version, checks.flag("fresh", fresh), seconds, checks.seconds("wait", wait), saved)
+    if not isinstance(retry, Retry):
+        checks.flag("retry", retry)
+    options = _Options(version, checks.flag("fresh", fresh), seconds, checks.seconds("wait", wait), saved, retry)
     return Run(run_id, open_store(store), options)
 
 
@@ -107,7 +112,7 @@ class Run:
         self.parked = False
         self._options = options
         self._scope: _RunScope | None = None
-        self._top = _Top()
+        self._top: TopOfRun
         self._journal: Journal | None = None
         self._control: RunControl | None = None
         self._span: spans.Span | None = None
@@ -135,9 +140,7 @@ class Run:
         try:
             journal = await self._take()
             outer = current_scope()
-            top = scope.call = self._top
-            top.parent = outer.call if outer else None
-            top.store, top.run_id, top.branch = self.store, self.id, Branch(journal)
+            scope.call = self._top = TopOfRun(journal, outer.call if outer else None)
             scope.__enter__()
         except BaseException:
             await self._leave("cancelled", False)
@@ -145,9 +148,11 @@ class Run:
         self.resumed = journal.state.sessions > 0
         if spans.recording():
             self._start_span(journal)
-        journal.note((records.SESSION, time.time(), spans.trace_headers()))
+        journal.record((records.SESSION, time.time(), spans.trace_headers()))
         self._control = control = RunControl(journal, scope)
         control.start(self._options.inputs)
+        if self._options.retry is True:
+            control.record("retry")
         metrics.run_entered()
         return self
 
@@ -172,7 +177,7 @@ class Run:
         store, (version, fresh, lease, *_) = self.store, self._options
         try:
             starts_over = fresh and store.entry(self.id) is not None
-            self._journal = journal = Journal(store, self.id, version, fresh, lease)
+            self._journal = journal = Journal(store, self.id, version, fresh, lease, self._options.retry)
             if fresh:
                 # A signal that came before the run ever did is meant for it. Any other was for the run that was.
                 inbox.discard(store, self.id, signals=starts_over, deletion=True)
@@ -228,7 +233,7 @@ class Run:
     async def _end(self, error: BaseException | None) -> None:
         journal, control, top = self._journal, self._control, self._top
         assert journal is not None and control is not None and self._scope is not None
-        reason = None
+        has_loose_ends, reason = top.leave(error), None
         if error is not None:
             outcome = "timeout" if isinstance(error, BudgetExceeded) else "error"
             if not isinstance(error, Exception) or self._scope.cut_by is not None:
@@ -240,7 +245,7 @@ class Run:
             outcome, reason = "degraded", "a fallback, an optional budget or a scan left work undone"
         else:
             outcome = "ok"
-            if top.branch.loose or journal.running:
+            if has_loose_ends:
                 reason = "a step failed or was cut off, and the run went on without its result"
         finished = outcome == "ok" and reason is None and not journal.state.unsettled
         state = "finished" if finished else "unsettled" if journal.state.unsettled else AFTER_SESSION[outcome]
@@ -332,34 +337,3 @@ class _RunScope(Scope):
     def _adopt_child(self, child: Scope) -> None:
         super()._adopt_child(child)
         self.last_inner = child
-
-
-class _Top(CallContext):
-    is_step = False
-
-    def note_effect(self, journal: object = None) -> None:
-        if journal is not self.branch.journal:
-            self.branch.journal.acted_on()  # The effect belongs to a run inside this one.
-        super().note_effect(journal)
-
-
-def in_run() -> bool:
-    """Whether the caller is inside ``resumable()``."""
-    return current_journal() is not None
-
-
-def acted_on() -> None:
-    """Say that the provisional results so far have had consequences (a model saw them, say), so that they replay."""
-    if journal := current_journal():
-        journal.acted_on()
-
-
-def note(name: str, value: object) -> None:
-    """Keep a value with the current run, if there is one, for ``inspect_run``.
-
-    Args:
-        name: The latest note of a name counts.
-        value: A value of built-in or registered types.
-    """
-    if journal := current_journal():
-        journal.note((records.NOTE, checks.text("name", name), encode(value)))

@@ -9,21 +9,24 @@ from agentguard._base import checks
 from agentguard._base.checks import Seconds
 from agentguard._base.errors import BudgetExceeded, CheckpointError
 from agentguard._base.logs import log_once
-from agentguard._budgets.context import NOTHING
 from agentguard._budgets.scope import Scope, current_scope, internal_scope, join_path
 from agentguard._budgets.timings import show
 from agentguard._codec.decoding import decode
 from agentguard._codec.fingerprints import fingerprint
 from agentguard._codec.known import KnownTypes
 from agentguard._runs import inbox
-from agentguard._runs.calls import Identity
+from agentguard._runs.calls import JournaledCall
+from agentguard._runs.context import group_of
 from agentguard._runs.control import OpenWait, Parked, RunControl, RunParked, current_control
+from agentguard._runs.divergence import ancestors_of
+from agentguard._runs.known_steps import Identity, KnownStep
 from agentguard._runs.states import WaitInfo
 from agentguard._runs.store_calls import StoreCall
 from agentguard._runtime.loop import running_loop
 
 _FIRST_PAUSE = 0.005
 _LONGEST_PAUSE = 0.25
+_WAIT = KnownStep(b"a durable wait", {}, (), False)
 
 
 async def wait_for(name: str, *, timeout: Seconds | None = None, park: bool = False) -> Any:
@@ -113,13 +116,23 @@ def _loaded(control: RunControl, name: str, value: bytes) -> Any:
 
 async def _journal_call(scope: Scope, name: str | None) -> tuple[bytes, list[Any]]:
     """Give the wait a place in the journal, as a call that ends at once. Returns its id, and the calls around it."""
-    assert scope.call is not None
-    branch = scope.call.branch
-    identity = Identity("sleep" if name is None else f"wait_for {name}", b"a durable wait", True, KnownTypes())
-    entry = branch.call(identity, fingerprint(name), None, False, scope.path)
-    if entry.replay() is NOTHING:
-        await entry.save(None, 1, False, False)
-    return entry.key, list(entry._ancestors())
+    assert scope.call is not None and scope.call.run is not None
+    group = group_of(scope.call.run)
+    identity = Identity(
+        "", "", "sleep" if name is None else f"wait_for {name}", True, KnownTypes(), digest=_WAIT.digest
+    )
+    call = JournaledCall(group, identity, _WAIT, group.trail(), running_loop(), {})
+    call.find(fingerprint(name))
+    if call.rivals:
+        await call.settle()
+    if (saved := call.begin(scope)) is not None:
+        await call.replay(saved)
+    elif call.replays_failure and (error := await call.replay_failure()) is not None:
+        raise error
+    else:
+        call.start(scope.path)
+        await call.save(None, 1, False, False, None)
+    return call.key, list(ancestors_of(call))
 
 
 async def _wait(control: RunControl, name: str | None, seconds: float, park: bool) -> bytes:

@@ -21,8 +21,8 @@ class Dispatcher:
     def __init__(self, outlook: Outlook, scope: Scope, results: dict[str, Any], replay_only: bool) -> None:
         self._outlook, self._scope, self._results, self._replay_only = outlook, scope, results, replay_only
         self._shares = Shares(outlook)
-        self._clock = running_loop()
-        self._changed = self._clock.flag()
+        self._loop = running_loop()
+        self._changed = self._loop.flag()
         self._ready: list[int] = []
         self._put_off: deque[Job] = deque()
         """Optional jobs that did not fit, and get another look once nothing else is ready."""
@@ -42,7 +42,7 @@ class Dispatcher:
             raise errors.exceptions[0] from None  # Only what ends a program gets this far.
 
     async def _wait_for_change(self) -> None:
-        self._changed = self._clock.flag()
+        self._changed = self._loop.flag()
         timer = self._make_room()
         try:
             await self._changed.wait()
@@ -57,15 +57,15 @@ class Dispatcher:
 
     def _fill_slots(self, group: anyio.abc.TaskGroup) -> bool:
         """Returns whether anything is running."""
-        branch = self._scope.call and self._scope.call.branch
-        left = 0.0 if branch and branch.journal.log.error else self._scope.remaining
+        run = self._scope.call and self._scope.call.run
+        left = 0.0 if run is not None and run.is_broken else self._scope.remaining
         while left > 0 and self._running < self._outlook.slots and (self._ready or self._put_off):
             first_look = bool(self._ready)
             job = self._outlook.by_place[heappop(self._ready)] if first_look else self._put_off.popleft()
             self._required_ready -= not job.node.optional
             if self._shares.fits(job, left):
                 self._running += 1
-                job.started = now = self._clock.now()
+                job.started = now = self._loop.now()
                 group.start_soon(self._run_job, job, self._shares.start(job, now, left), name=job.node.name)
             elif first_look and not job.holds_up:
                 self._put_off.append(job)
@@ -77,13 +77,13 @@ class Dispatcher:
         """Free a slot for required work that can wait no longer, or set a timer for when that will be."""
         if not self._required_ready or (self._being_cut is not None and self._being_cut.took is None):
             return None
-        now = self._clock.now()
+        now = self._loop.now()
         found = self._shares.next_to_cut(self._outlook.by_place[self._ready[0]], now, self._scope.remaining)
         if found is None:
             return None
         job, when = found
         if when > now + 0.001 or job.scope is None:
-            return self._clock.call_at(max(when, now), self._changed.set)
+            return self._loop.call_at(max(when, now), self._changed.set)
         self._being_cut = job
         self._shares.cut(job)
         job.scope.explanation = f"node {job.node.name!r} was cut off, as the plan needed its slot to finish in time"
@@ -102,8 +102,8 @@ class Dispatcher:
                     # Scans and fallbacks stop ahead of the share by themselves. Whatever is still running after
                     # them would only be lost, with all that depends on it, so it goes on.
                     due = scope.deadline - margin_before(share, None) / 2
-                    timer = self._clock.call_at(due, lambda: scope.reschedule(inf))
-                self._results[job.node.name] = await job.call.run()
+                    timer = self._loop.call_at(due, lambda: scope.reschedule(inf))
+                self._results[job.node.name] = await job.call.call()
                 state = "done"
         except Exception as error:
             if state != "done" and not (isinstance(error, BudgetExceeded) and self._scope.expired):

@@ -63,7 +63,7 @@ class Job:
 
 
 class Outlook:
-    def __init__(self, calls: Sequence[NodeCall], slots: int, outer: Scope | None, left: float, _: None) -> None:
+    def __init__(self, calls: Sequence[NodeCall], slots: int, outer: Scope | None, left: float) -> None:
         """``calls`` has each node after those that it depends on."""
         self.slots = slots
         self.jobs = jobs = [Job(call) for call in calls]
@@ -161,13 +161,6 @@ class Outlook:
         seen = [job.duration.score(job.took - job.waited) for job in done if job.duration and job.took is not None]
         return promise_graph(parts, dependents, self.slots, left, optional, seen)
 
-    def learn(self) -> None:
-        pass
-
-
-def ties_for(store: object, plan_name: str | None) -> None:
-    pass
-
 
 def _urgency(job: Job) -> tuple[bool, int, float]:
     return not job.call.finished_before, -(job.node.options.get("priority") or 0), -job.rank
@@ -177,7 +170,7 @@ def _predict(job: Job, outer: Scope | None, has_function_to_itself: bool) -> Non
     node, task = job.node, job.call.task
     own = work_inside(outer, task)
     if node.options:
-        own = describe(Spec(job.call.run, {**node.options, "name": task}), (), {}, outer)
+        own = describe(Spec(job.call.call, {**node.options, "name": task}), (), {}, outer)
     sources = [own]
     if (step := spec_of(node.function)) is not None:
         # A step's history is of all its calls. That beats expected= only if it can tell this call from the others.

@@ -7,74 +7,82 @@ Anything else may have an effect, and becomes a step that is not idempotent befo
 
 import functools
 import inspect
-from dataclasses import replace
-from typing import Any
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any, Literal
 
-from agentguard._base.errors import CheckpointError, OutcomeUnknown
-from agentguard._budgets.context import CallContext
-from agentguard._budgets.scope import current_scope
-from agentguard._codec.fingerprints import fingerprint
+from agentguard._base.errors import OutcomeUnknown
+from agentguard._budgets.context import CallContext, InnerContext
 from agentguard._codec.known import KnownTypes
-from agentguard._runs.calls import Branch, Entry, Identity
-from agentguard._runs.records import FINAL
-from agentguard._scheduling.graph import Node
+from agentguard._isolation.threads import is_async
+from agentguard._runs.nodes import JournaledNode
 from agentguard._steps.admission import describe
-from agentguard._steps.attempt import Attempt
+from agentguard._steps.attempt import Attempt, current_attempt
+from agentguard._steps.breaker import Breaker
 from agentguard._steps.call import call_step
-from agentguard._steps.decorator import spec_of
-from agentguard._steps.identity import Identifier
-from agentguard._steps.options import Spec, is_async, unwrap_partial
+from agentguard._steps.decorator import is_step_call, make_spec, spec_of
+from agentguard._steps.options import Spec, StepOptions, unwrap_partial
+from agentguard._steps.scan import scan
 
 KEPT_BY_STEPS = b"agentguard: the steps of this node keep its result"
-_NODE = Identity("node", b"a node of a plan", True, KnownTypes())
-_STEP, _SCAN, _PLAN = "agentguard._steps.decorator", "agentguard._steps.scan", "agentguard._scheduling.plan"
+
+Maker = Literal["step", "scan", "plan"]
 
 
-def claim(branch: Branch, plan: object, plan_id: tuple[object, object], node: Node) -> bytes:
-    """A node's key in the journal. It rests on names alone, so neither order nor a changed graph moves it."""
-    identity = fingerprint((*plan_id, node.name))
-    try:
-        return branch.call(_NODE, identity, (plan, None), True, "").key
-    except CheckpointError:
-        branch.journal.check_open()
-        raise CheckpointError(
-            f"two plans in run {branch.journal.run_id!r} have a node {node.name!r}, so one could be given the other's "
-            "result: tell them apart with Plan(name=...) or Plan(key=...)"
-        ) from None
+@dataclass(frozen=True, slots=True)
+class Node:
+    name: str
+    function: Callable[[], Awaitable[Any]]
+    after: tuple[str, ...]
+    expected: float | None
+    optional: bool
+    options: StepOptions
+
+    @property
+    def types(self) -> KnownTypes:
+        return KnownTypes.of(_Callee(self.function))
 
 
-class NodeCall(CallContext):
-    """The frame around one node's step. ``provisional`` says afterwards whether the result is second best."""
+class NodeCall(InnerContext):
+    """The context around one node's step. ``provisional`` says afterwards whether the result is second best."""
 
-    is_step = False
     doubted = False
     """Whether what it starts from is provisional or missing, so that a later run may do better."""
     began: float | None = None
     """When its latest attempt began, which is after any wait for its pool."""
-    _own: "_OwnBranch | None" = None
-    _entry: Entry | None = None
+    _has_run = False
 
-    def __init__(self, node: Node, task: str, outer: CallContext | None, key: bytes) -> None:
-        self.node, self.task, self.parent, self.journal_key = node, task, outer, key
-        if outer is not None:
-            self.store, self.run_id, self.branch = outer.store, outer.run_id, outer.branch
-        saved = self.branch and self.branch.journal.state.results.get(key)
-        self.finished_before = bool(saved and saved[0] == FINAL)
+    def __init__(
+        self, node: Node, task: str, outer: CallContext | None, journaled: JournaledNode | None, plan_code: CodeType
+    ) -> None:
+        """``plan_code`` is that of ``Plan.run``, by which a node that is a plan itself is known."""
+        super().__init__(outer)
+        self.node, self.task, self._journaled, self._plan_code = node, task, journaled, plan_code
+        self.finished_before = journaled is not None and journaled.finished_before
 
-    async def run(self) -> Any:
-        """Call it inside a budget that has this frame."""
-        result = await call_step(self._spec(), (), {})
-        if type(result) is not bytes or result != KEPT_BY_STEPS:
-            return result
-        if self._own is None:  # An earlier session finished it, so its steps replay.
-            self.branch = self._own_branch(False)
+    def degrade(self) -> None:
+        self.provisional = True
+
+    async def call(self) -> Any:
+        """Call it inside a budget that has this context."""
+        try:
+            result = await call_step(self._spec(), (), {})
+            if type(result) is not bytes or result != KEPT_BY_STEPS:
+                return result
+            if self._has_run:
+                return self._result
+            assert self._journaled is not None  # An earlier session finished it, so its steps replay.
+            self.run = self._journaled.own_calls(doubted=False, retried=False)
             return await self.node.function()
-        return self._result
+        except BaseException as error:
+            if self._journaled is not None:
+                self._journaled.escaped(error)
+            raise
 
     def outcome_unknown(self) -> OutcomeUnknown | None:
         """After it was cut off: the error for an effect that it left unsettled."""
-        entries = (self._entry, *(self._own.effects if self._own else ()))
-        return next((entry.outcome_unknown() for entry in entries if entry and entry.unsettled), None)
+        return self._journaled and self._journaled.first_unknown()
 
     def _spec(self) -> Spec:
         options = self.node.options.copy()
@@ -85,18 +93,15 @@ class NodeCall(CallContext):
             # The fallback of an effect may run only once, so with one it cannot be left open which this is.
             options["idempotent"] = not options.get("fallback") or (step is not None and step.idempotent)
             options["attempts"] = 1
-        spec = Spec(self._body, options)
-        if self.branch is not None:
-            types = KnownTypes.of(_Callee(self.node.function))
-            identity = Identity(self.node.name, _NODE.digest, spec.idempotent, types)
-            spec.identifier = _Claimed(identity, self.journal_key)
+        spec = make_spec(self._body, options, _shared_state(self.task, options.get("breaker")))
+        if self._journaled is not None:
+            spec.identifier = self._journaled
+            self._journaled.identity.idempotent = spec.idempotent
         return spec
 
     async def _body(self) -> Any:
-        scope, function = current_scope(), self.node.function
-        assert scope is not None and isinstance(scope.call, Attempt)
-        attempt, self.began = scope.call, scope.now()
-        spec, self._entry = attempt.spec, attempt.entry
+        attempt, function = current_attempt(), self.node.function
+        spec, self.began = attempt.spec, attempt.scope and attempt.scope.now()
         if attempt.work is None:
             attempt.work = describe(spec, (), {}, attempt.outer)  # A node always has a history.
         undecided = self._unstated and spec.idempotent
@@ -104,7 +109,7 @@ class NodeCall(CallContext):
             await self._become_an_effect(attempt)  # A plain def can do anything before it returns.
             return await self._awaitable()
         awaitable = self._awaitable()
-        maker = _maker_of(awaitable)
+        maker = self._maker_of(awaitable)
         if undecided and maker is None:
             try:
                 await self._become_an_effect(attempt)
@@ -115,21 +120,16 @@ class NodeCall(CallContext):
             return await awaitable
         if self.doubted and spec.idempotent:
             attempt.degrade()
-        if attempt.entry is None or maker is None:
+        if self._journaled is None or maker is None:
             return await awaitable
+        is_retried = spec.hedge is not None or (maker == "step" and (spec.attempts > 1 or not spec.idempotent))
         # A step that finds its input in plan.results has no arguments to show that the input has changed.
-        doubt_calls = self.doubted and maker == _STEP
-        if spec.hedge is not None or (maker == _STEP and (spec.attempts > 1 or not spec.idempotent)):
-            attempt.branch = _OwnBranch(attempt.entry, self.journal_key, self.branch, doubt_calls)
+        attempt.run = self._journaled.own_calls(doubted=self.doubted and maker == "step", retried=is_retried)
+        if is_retried:
             return await awaitable
-        attempt.repeatable = False  # A retry would not find the results of these calls, and they retry themselves.
-        attempt.branch = self._own = self._own_branch(doubt_calls)
-        self._result = await awaitable
+        attempt.forbid_retry()  # A retry would not find the results of these calls, and they retry themselves.
+        self._has_run, self._result = True, await awaitable
         return KEPT_BY_STEPS
-
-    def _own_branch(self, doubted: bool) -> "_OwnBranch":
-        # Beside the node's entry, not beneath it: the results beneath a finished call are not kept in memory.
-        return _OwnBranch(self.branch.entry, self.journal_key, self.branch, doubted)
 
     def _awaitable(self) -> Any:
         awaitable = self.node.function()
@@ -141,46 +141,23 @@ class NodeCall(CallContext):
         return awaitable
 
     async def _become_an_effect(self, attempt: Attempt) -> None:
-        self.note_effect(self.branch and self.branch.journal)
-        if (entry := attempt.entry) is not None:
-            entry.identity = replace(entry.identity, idempotent=False)
-            await entry.intend()
+        if self._journaled is not None:
+            self._journaled.identity.idempotent = False
+        await attempt.start_effect()
+
+    def _maker_of(self, awaitable: object) -> Maker | None:
+        """What made a coroutine, if that journals its own work."""
+        if not inspect.iscoroutine(awaitable):
+            return None
+        if awaitable.cr_code is scan.__code__:
+            return "scan" if spec_of(_behind(inspect.getcoroutinelocals(awaitable).get("step"))) else None
+        return "plan" if awaitable.cr_code is self._plan_code else "step" if is_step_call(awaitable) else None
 
 
-class _Claimed(Identifier):
-    def __init__(self, identity: Identity, key: bytes) -> None:
-        self.identity, self._key = identity, key
-
-    def enter(self, branch: Branch, args: tuple[Any, ...], kwargs: dict[str, Any], stage: str, cause: object) -> Entry:
-        branch.journal.check_open()
-        return Entry(branch, self.identity, self._key, self._key, True, stage)
-
-
-class _OwnBranch(Branch):
-    """Where one node's calls are counted, so that a step which serves many nodes never mixes them up."""
-
-    def __init__(self, parent: Entry | None, key: bytes, outer: Branch, doubted: bool) -> None:
-        super().__init__(outer.journal, parent, key)
-        self._doubted = doubted
-        self.effects: list[Entry] = []
-
-    def scope(self) -> bytes:
-        return self.key
-
-    def call(
-        self, identity: Identity, arguments: bytes, owner: tuple[object, object] | None, distinct: bool, stage: str
-    ) -> Entry:
-        entry = super().call(identity, arguments, owner, distinct, stage)
-        if not identity.idempotent:
-            self.effects.append(entry)
-        elif self._doubted:
-            return _Doubted(self, identity, entry.same, entry.key, distinct, stage)
-        return entry
-
-
-class _Doubted(Entry):
-    async def save(self, result: object, attempts: int, substitute: bool, degraded: bool) -> None:
-        await super().save(result, attempts, substitute, True)
+@functools.lru_cache(4096)
+def _shared_state(task: str, breaker: Breaker | bool | None) -> Spec:
+    """Holds a node's breaker and retry quota, which must outlast a run of its plan, and the ``Plan`` object too."""
+    return Spec(print, {"breaker": breaker})
 
 
 class _Callee:
@@ -210,12 +187,3 @@ def _behind(function: Any) -> Any:
     found += [inspect.getattr_static(each, name, None) for each in found for name in inner.__code__.co_names]
     found = [each.__func__ if isinstance(each, staticmethod | classmethod) else each for each in found]
     return next(filter(is_async, found), function)
-
-
-def _maker_of(awaitable: Any) -> str | None:
-    """The module that made a coroutine, if it is one that journals its own work."""
-    frame = getattr(awaitable, "cr_frame", None)
-    module = frame and frame.f_globals.get("__name__")
-    if frame and module == _SCAN:
-        return _SCAN if spec_of(_behind(frame.f_locals.get("step"))) else None
-    return module if module in (_STEP, _PLAN) else None

@@ -3,28 +3,27 @@
 import time
 from math import inf
 from typing import Any
-from weakref import WeakKeyDictionary
 
+from agentguard._budgets.context import RunContext
 from agentguard._budgets.scope import Scope
 from agentguard._predictor.simulation import Promise
-from agentguard._runs.journal import Journal
-from agentguard._runs.run import note
+from agentguard._runs.context import note
 from agentguard._scheduling.plan_forecast import Job, Outlook
 
 FORMAT = 1
-_first_plans: WeakKeyDictionary[Journal, str] = WeakKeyDictionary()
 
 
 class PlanNote:
-    def __init__(self, name: str, outlook: Outlook, promise: Promise | None, run: Scope, left: float) -> None:
-        assert run.call is not None
-        is_first = _first_plans.setdefault(run.call.branch.journal, name) == name
+    def __init__(
+        self, name: str, outlook: Outlook, promise: Promise | None, run: RunContext, outer: Scope, left: float
+    ) -> None:
+        is_first = run.scratch.setdefault(PlanNote, name) == name
         self._title = "plan" if is_first else f"plan:{name}"
-        self._jobs, self._now, self._began = outlook.jobs, run.now, run.now()
+        self._jobs, self._now, self._began = outlook.jobs, outer.now, outer.now()
         self._fixed = {
             "format": FORMAT,
             "name": name,
-            "stage": run.path,
+            "stage": outer.path,
             "started_at": time.time(),
             "slots": outlook.slots,
             "deadline": None if left == inf else left,

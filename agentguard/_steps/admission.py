@@ -1,15 +1,16 @@
 """What comes before an attempt's body when history is on: a slot, a prediction, and the journal's leave."""
 
-import logging
 from math import inf, isfinite
 from typing import Any
 
 from agentguard._base.errors import BudgetExceeded
+from agentguard._base.logs import log
 from agentguard._budgets.protocols import Work
 from agentguard._budgets.scope import Scope, work_inside
 from agentguard._learning import live
 from agentguard._steps.attempt import Attempt
 from agentguard._steps.options import Spec
+from agentguard._steps.scan_worker import ScanWorker
 from agentguard._telemetry import spans
 from agentguard._telemetry.events import SlaRisk, emit
 
@@ -17,13 +18,11 @@ UNLIKELY = 0.5
 HOPELESS = 0.05
 NOTICEABLE_WAIT = 0.001
 
-record = live.record
-
 
 def describe(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Scope | None) -> Work:
     """A call as history and predictions see it."""
     work = work_inside(outer, spec.name)
-    work.priority = spec.priority
+    work.priority, work.origin, work.raced = spec.priority, spec.origin, spec.hedge is True
     if spec.size or spec.tenant or spec.features:
         try:
             if spec.tenant and (tenant := spec.tenant(*args, **kwargs)) is not None:
@@ -37,37 +36,35 @@ def describe(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], outer: S
             if not spec.warned_of_hints:
                 spec.warned_of_hints = True
                 message = "size=, tenant= or features= of step %r raised %s, and counts as unknown"
-                logging.getLogger("agentguard").warning(message, spec.name, type(error).__name__)
+                log.warning(message, spec.name, type(error).__name__)
     return work
 
 
 async def admit_and_run(attempt: Attempt, work: Work) -> Any:
-    spec, entry = attempt.spec, attempt.entry
+    spec, journaled = attempt.spec, attempt.journaled
     work.attempt, work.hedged = attempt.number, attempt.hedged
-    attempt.performed = False
+    attempt.note_performed(False)
     if spec.is_predicted:
         await live.prepare(work)
     ticket = None if spec.pool is None else await _wait_for_slot(attempt, work)
     try:
         scope = attempt.new_scope()
         if spec.adaptive is not None:
+            work.time_to_retry = attempt.time_left if attempt.number < spec.attempts else inf
             scope.adopt(spec.adaptive.allow(work))
         if spec.is_predicted and attempt.number == 1 and not attempt.hedged:
             _weigh_chances(attempt, work, scope)
-        if entry is not None:
-            if entry.journal.log.may_have_lapsed():
-                await entry.journal.commit(None)
-            entry.journal.check_open()
+        if journaled is not None:
+            if journaled.journal.log.may_have_lapsed():
+                await journaled.journal.commit(None)
+            journaled.journal.check_open()
             if not spec.idempotent and attempt.time_left > 0:
-                assert attempt.parent is not None
-                attempt.parent.note_effect(entry.journal)  # Again: while it waited, a retry may have taken over.
-                await entry.intend()
-        attempt.performed = True
+                await attempt.start_effect()
+        attempt.note_performed(True)
         try:
             return await attempt.run_body(scope)
         except BaseException:
-            if entry is not None and entry.unsettled and (scope.refused or not attempt.performed):
-                entry.not_performed()
+            attempt.strike_out_if_idle(was_refused=scope.refused)
             raise
     finally:
         if spec.pool is not None:
@@ -97,13 +94,13 @@ def _weigh_chances(attempt: Attempt, work: Work, scope: Scope) -> None:
     left = attempt.time_left
     if not 0 < left < inf or (scope.attempt_limit is not None and left > scope.attempt_limit.p95):
         return
-    if attempt.outer is not None and attempt.outer.lane is not None and not attempt.spec.refuse_hopeless:
+    if isinstance(attempt.parent, ScanWorker) and not attempt.spec.refuse_hopeless:
         return  # The last items of a scan that is cut short are always at risk. The scan warns once, for all.
     estimate = live.forecast(work)
     if estimate is None or (chance := estimate.cdf(left)) >= UNLIKELY:
         return
     risk = SlaRisk(attempt.path, estimate.p50, left, chance)
-    emit(risk)
+    emit(risk, attempt)
     if attempt.spec.refuse_hopeless and chance < HOPELESS:
-        attempt.repeatable = False
+        attempt.forbid_retry()
         raise BudgetExceeded(f"{risk}, so it was not started.", path=attempt.path, limit=left)

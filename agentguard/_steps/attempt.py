@@ -1,43 +1,49 @@
-"""One attempt of a step: its budget, and the frame that the code inside it sees."""
+"""One attempt of a step: its budget, and the context that the code inside it sees."""
 
 import copy
 import functools
 import os
+from math import inf
 from typing import TYPE_CHECKING, Any
 
-from agentguard._base.errors import CheckpointError, NotPerformed
-from agentguard._budgets.context import NOTHING, CallContext, Cleanup
+from agentguard._budgets.context import NOTHING, CallContext, Cleanup, RunContext
 from agentguard._budgets.protocols import Work
-from agentguard._budgets.scope import Scope
+from agentguard._budgets.scope import Scope, current_scope, join_path
+from agentguard._isolation.threads import Job
+from agentguard._steps.cleanups import run_cleanups
+from agentguard._steps.effects import Effects
 from agentguard._steps.options import Spec
+from agentguard._steps.rewind import StreamMarks
+from agentguard._telemetry.spans import Span
 
 if TYPE_CHECKING:
-    from agentguard._isolation.threads import Job
-    from agentguard._runs.calls import Entry
-    from agentguard._telemetry.spans import Span
+    from agentguard._runs.context import CallGroup
+    from agentguard._steps.changes import ArgumentWatch
 
 # What one attempt hands to the next of the same call.
-_CARRIED = ("spec", "args", "kwargs", "outer", "parent", "margin", "store", "run_id", "entry", "span", "key", "work")
+_CARRIED = (
+    *("spec", "args", "kwargs", "outer", "parent", "depth", "margin", "number"),
+    *("store", "run_id", "journaled", "watch", "span", "streams"),
+)
 
 
-class Attempt(CallContext):
-    entry: "Entry | None" = None
-    span: "Span | None" = None
+class Attempt(Effects):
+    span: Span | None = None
     work: Work | None = None
     """Set while history is on."""
     scope: Scope | None = None
-    job: "Job | None" = None
+    job: Job | None = None
+    streams: StreamMarks | None = None
+    watch: "ArgumentWatch | None" = None
     margin = 0.0
     """How far ahead of the inherited deadline it stops."""
     number = 1
     hedged = False
-    performed = True
-    """False if the body certainly did nothing."""
-    repeatable = True
-    """False once it has done something that a retry would do again."""
     recorded = False
-    superseded = False
-    """Whether a retry or the fallback has taken over."""
+    first: "Attempt | None" = None
+    """The call's first attempt, unless this is it."""
+    keys_given: dict[bytes, int] | None = None
+    """How many like calls inside it have been given an idempotency key."""
 
     def __init__(self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Scope | None) -> None:
         self.spec = spec
@@ -52,36 +58,67 @@ class Attempt(CallContext):
 
     @property
     def path(self) -> str:
-        return "/".join(filter(None, (self.stage, self.spec.name)))
+        return join_path(self.stage, self.spec.name)
 
     @property
     def time_left(self) -> float:
         """Until the call has to stop. May be negative."""
-        return float("inf") if self.outer is None else self.outer.remaining - self.margin
+        return inf if self.outer is None else self.outer.remaining - self.margin
 
     @property
-    def is_fallback(self) -> bool:
-        return self.cause is not None
+    def inline(self) -> bool:  # type: ignore[override]
+        return self.spec.inline
+
+    @property
+    def priority(self) -> int:
+        return self.spec.priority if "priority" in self.spec.options else super().priority
 
     @functools.cached_property
-    def branch(self) -> Any:
-        return None if self.entry is None else self.entry.new_branch(for_fallback=self.is_fallback)
+    def run(self) -> RunContext | None:  # type: ignore[override]
+        return None if self.journaled is None else self.journaled.inner_group(for_fallback=self.is_fallback)
+
+    @property
+    def inner_calls(self) -> "CallGroup | None":
+        """The journaled calls that it has made, if it has made any."""
+        return vars(self).get("run")
+
+    def identify(self) -> tuple[str | None, str | None]:
+        run_id, tenant = super().identify()
+        try:
+            own = self.spec.tenant and self.spec.tenant(*self.args, **self.kwargs)
+        except Exception:
+            own = None
+        return run_id, tenant if own is None else str(own)
 
     def successor(self) -> "Attempt":
-        """A frame of its own for a retry, a hedge or the fallback, which a stray of this attempt cannot disturb."""
-        self.idempotency_key()
+        """A context of its own for a retry, a hedge or the fallback, which a stray of this attempt cannot disturb."""
         following = Attempt.__new__(Attempt)
         for name in _CARRIED:
             setattr(following, name, getattr(self, name))
-        following.number = self.number
+        following.first = self.first or self
         following.work = copy.copy(self.work)
         following.last_partial = self.last_partial if self.offered is NOTHING else self.offered
         return following
 
     def idempotency_key(self) -> str:
-        if self.key is None:
-            self.key = os.urandom(16).hex() if self.entry is None else self.entry.idempotency_key()
-        return self.key
+        first = self.first or self
+        if first.key is None:
+            first.key = first._new_key() if first.journaled is None else first.journaled.idempotency_key()
+        return first.key
+
+    def _new_key(self) -> str:
+        """Outside a run, made from the enclosing step's key, so that it is the same on each attempt of that step."""
+        around = self.parent
+        while around is not None and not around.is_step:
+            around = around.parent
+        if not isinstance(around, Attempt):
+            return os.urandom(16).hex()
+        from agentguard._steps.identity import inner_key
+
+        if around.keys_given is None:
+            around.keys_given = {}
+        outer_key = around.idempotency_key() + "fallback" * around.is_fallback
+        return inner_key(outer_key, around.keys_given, self.spec, self.args, self.kwargs)
 
     def _has_ended(self) -> bool:
         return self.scope is not None and self.scope.ended is not None
@@ -89,41 +126,16 @@ class Attempt(CallContext):
     def offer(self, partial: object) -> None:
         if not self._has_ended():
             self.offered = partial
-            if self.entry is not None and not self.is_fallback:
-                self.entry.offer(partial)
+            if self.journaled is not None and not self.is_fallback:
+                self.journaled.offer(partial)
 
     def add_cleanup(self, cleanup: Cleanup) -> None:
         if self.scope is not None and self.scope.loop is not None and self._has_ended():
             # From a stray thread, after the attempt's own clean-up.
-            from agentguard._steps.cleanups import run_cleanups
-
             loop = self.scope.loop
             loop.call_soon(loop.spawn, functools.partial(run_cleanups, self.spec.name, [cleanup]))
         else:
             super().add_cleanup(cleanup)
-
-    def note_effect(self, journal: object = None) -> None:
-        spec = self.spec
-        if not spec.idempotent and not self.is_fallback:
-            return  # This step is an effect itself, and has told those around it.
-        if self.superseded:
-            raise RuntimeError(
-                f"a task left over from a failed attempt of {spec.name!r} tried to start a step that is not "
-                "idempotent. It was refused, because a retry or the fallback has taken over"
-            )
-        if spec.hedge is not None and not self.is_fallback:
-            raise RuntimeError(
-                f"a step that is not idempotent cannot run inside {spec.name!r}, which has hedge= and so may run "
-                "twice at once: mark the inner step idempotent=True, or drop hedge="
-            )
-        if self.entry is None or self.entry.journal is not journal:
-            if journal is None and self.entry is not None:
-                raise CheckpointError(
-                    f"a step that is not idempotent cannot be saved from the process that runs {spec.name!r}, so a "
-                    "resumed run could repeat it: call it outside the isolated step, or mark it idempotent=True"
-                )
-            self.repeatable = False
-        super().note_effect(journal)
 
     def new_scope(self) -> Scope:
         spec = self.spec
@@ -139,14 +151,28 @@ class Attempt(CallContext):
         try:
             with scope:
                 return await self.spec.invoke(*self.args, **self.kwargs)
-        except NotPerformed as error:
-            # An inner step's word is about that step alone.
-            if not getattr(error, "_claimed", False):
-                error._claimed = True  # type: ignore[attr-defined]
-                self.performed = False
+        except BaseException as error:
+            self.body_raised(error)
+            if (inner := self.inner_calls) is not None:
+                inner.escaped(error)
             raise
         finally:
             if self.cleanups:
-                from agentguard._steps.cleanups import run_cleanups
+                await run_cleanups(self.spec.name, self.cleanups, self._cleanup_patience(), inline=self.inline)
 
-                await run_cleanups(self.spec.name, self.cleanups)
+    def _cleanup_patience(self) -> float:
+        """How long clean-ups may take before they would cost this step's fallback, or an enclosing one, its turn."""
+        patience = inf
+        context: CallContext | None = self
+        while context is not None:
+            if isinstance(context, Attempt) and context.margin and not context.is_fallback:
+                patience = min(patience, context.time_left + context.margin / 10)
+            context = context.parent
+        return patience
+
+
+def current_attempt() -> Attempt:
+    """For the library's own step bodies, which are directly inside theirs."""
+    scope = current_scope()
+    assert scope is not None and isinstance(scope.call, Attempt)
+    return scope.call

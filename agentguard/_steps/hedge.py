@@ -6,7 +6,6 @@ from typing import Any
 import anyio
 
 from agentguard._budgets.context import NOTHING
-from agentguard._runtime.loop import running_loop
 from agentguard._steps.attempt import Attempt
 from agentguard._steps.tracing import attempt_ended
 
@@ -15,7 +14,7 @@ async def hedged(first: Attempt, run: Callable[[Attempt], Awaitable[Any]]) -> An
     """Return the first success. ``first`` stands for the pair afterwards."""
     spec = first.spec
     delay = await _delay(first)
-    if delay is None:
+    if delay is None or first.streams is not None:  # Two attempts cannot read one file.
         return await run(first)
     second = first.successor()
     second.hedged = True
@@ -34,7 +33,7 @@ async def hedged(first: Attempt, run: Callable[[Attempt], Awaitable[Any]]) -> An
     async def follow() -> None:
         with waiting:
             await anyio.sleep(delay)
-        if not waiting.cancel_called and first.time_left > 0 and spec.quota.has_room(running_loop().now):
+        if not waiting.cancel_called and first.time_left > 0 and spec.quota.has_room():
             spec.quota.spend()
             await race(second)
 
@@ -57,7 +56,7 @@ async def hedged(first: Attempt, run: Callable[[Attempt], Awaitable[Any]]) -> An
 
 async def _delay(attempt: Attempt) -> float | None:
     hedge = attempt.spec.hedge
-    if hedge != "p95":
+    if hedge != "p95" and hedge is not True:
         return hedge
     from agentguard._learning import live
 

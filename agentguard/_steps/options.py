@@ -2,19 +2,20 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from math import inf
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from agentguard._base import checks
 from agentguard._base.checks import Seconds
+from agentguard._budgets.context import Consumer
 from agentguard._budgets.protocols import AdaptiveLimit, Slots
+from agentguard._isolation.threads import is_async
+from agentguard._learning.limit import origin_of
 from agentguard._steps.breaker import Breaker
-from agentguard._steps.errors import is_transient
+from agentguard._steps.errors import RetryRule, is_transient, retry_rule
 from agentguard._steps.quota import RetryQuota
-
-if TYPE_CHECKING:
-    from agentguard._steps.identity import Identifier
 
 DEFAULT_ATTEMPTS = 4
 MAX_MARGIN = 2.0
@@ -35,10 +36,10 @@ class StepOptions(TypedDict, total=False):
     backoff: Seconds | None
     retry_on: type[BaseException] | Sequence[type[BaseException]] | Callable[[Exception], bool] | None
     fallback: Callable[..., Any] | Sequence[Callable[..., Any]] | None
-    hedge: Seconds | Literal["p95"] | None
+    hedge: Seconds | Literal["p95"] | bool | None
     breaker: Breaker | bool | None
     reserve: Seconds | None
-    isolate: Literal["process", "task"] | None
+    isolate: Literal["process", "task", "inline"] | None
     key: Callable[..., object] | None
     size: Callable[..., float | None] | None
     tenant: Callable[..., object] | None
@@ -62,19 +63,35 @@ def unwrap_partial(function: Any) -> Any:
     return function
 
 
+def signature_of(function: Callable[..., object], *, follow_wrapped: bool = True) -> inspect.Signature:
+    """Its annotations are not evaluated: from Python 3.14 they may name what does not exist yet."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, follow_wrapped=follow_wrapped, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function, follow_wrapped=follow_wrapped)
+
+
 def receiver_name(function: Any) -> str | None:
     """``self`` or ``cls``, if the function was defined in a class and takes that first."""
     if not inspect.isfunction(function) or function.__qualname__.rpartition(".")[0][-1:] in ("", ">"):
         return None
-    first = next(iter(inspect.signature(function).parameters), None)
+    first = next(iter(signature_of(function).parameters), None)
     return first if first in ("self", "cls") else None
 
 
-def is_async(function: Any) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(unwrap_partial(function)).__call__)
-
-
 class Spec:
+    """A step's function with its checked options, and the breaker and the retry quota that its calls share."""
+
+    invoke: Invoke
+    """Calls the function in the way that its options ask for."""
+    remake: "Callable[[Callable[..., Any], StepOptions], Spec]"
+    identifier: object = None
+    """Made by its first call in a run."""
+    consumer: Consumer | None = None
+    """Set on the copy that serves one call of a stream."""
+    warned_of_hints = False
+
     def __init__(self, function: Callable[..., Any], options: StepOptions, base: "Spec | None" = None) -> None:
         if unknown := options.keys() - StepOptions.__optional_keys__:
             known = ", ".join(StepOptions.__annotations__)
@@ -87,6 +104,7 @@ class Spec:
 
         inner = unwrap_partial(function)
         self.name: str = self._given("name", checks.text) or getattr(inner, "__name__", type(inner).__name__)
+        self.origin = "" if options.get("name") else origin_of(inner)
         timeout = options.get("timeout")
         self.adaptive = timeout if isinstance(timeout, AdaptiveLimit) else None
         self.timeout = inf if timeout is None or self.adaptive else checks.seconds("timeout", timeout)
@@ -96,11 +114,10 @@ class Spec:
         self.reserve: float | None = self._given("reserve", checks.seconds)
         self.idempotent = bool(self._given("idempotent", checks.flag))
         self.attempts: int = self._given("attempts", checks.count) or (DEFAULT_ATTEMPTS if self.idempotent else 1)
-        backoff = self._given("backoff", checks.seconds)
-        self.backoff: float = 1.0 if backoff is None else backoff
-        self.retries_on: Callable[[Exception], bool] = self._given("retry_on", _predicate) or is_transient
+        self.backoff: float | None = self._given("backoff", checks.seconds)
+        self.retries_on: RetryRule = self._given("retry_on", _predicate) or is_transient
         self.fallbacks: tuple[Callable[..., Any], ...] = self._given("fallback", _functions) or ()
-        self.hedge: float | Literal["p95"] | None = self._given("hedge", _delay)
+        self.hedge: float | Literal["p95", True] | None = self._given("hedge", _delay)
         self.key, self.size, self.tenant, self.features = (
             self._given(option, _function) for option in ("key", "size", "tenant", "features")
         )
@@ -115,16 +132,16 @@ class Spec:
         self.breaker: Breaker | None = self._given("breaker", _breaker)
         if base is not None and options.get("breaker") is base.options.get("breaker"):
             self.breaker = base.breaker
-        self.identifier: Identifier | None = None
-        self.warned_of_hints = False
-        self.invoke = self._invoker()
+        self.inline = options.get("isolate") == "inline"
+        self.may_start_over = self.attempts > 1 or self.hedge is not None or bool(self.fallbacks)
         self.has_margin = bool(self.fallbacks) or self.reserve is not None
-        self.is_predicted = bool(self.adaptive or self.pool or self.hedge == "p95" or self.refuse_hopeless)
+        learns_delay = self.hedge == "p95" or self.hedge is True
+        self.is_predicted = bool(self.adaptive or self.pool or learns_delay or self.refuse_hopeless)
         self.is_watched = bool(self.idle or self.stall or self.first_item)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker makes a step that it cannot import again from its options. A pool's slots stay here."""
-        return Spec, (self.function, {**self.options, "pool": None})
+        return self.remake, (self.function, {**self.options, "pool": None})
 
     def __copy__(self) -> "Spec":
         twin = Spec.__new__(Spec)
@@ -138,35 +155,22 @@ class Spec:
     def _refuse_contradictions(self) -> None:
         options = self.options
         if not self.idempotent:
-            asked = [option for option in ("backoff", "retry_on", "hedge") if options.get(option) is not None]
+            asked = [option for option in ("backoff", "retry_on") if options.get(option) is not None]
+            asked += ["hedge"] * (self.hedge is not None)
             if asked or self.attempts > 1:
                 option = "attempts" if self.attempts > 1 else asked[0]
                 raise ValueError(f"{option} needs idempotent=True: only a step that is safe to repeat is repeated")
         isolate = options.get("isolate")
-        if isolate not in (None, "process", "task"):
-            raise ValueError(f'isolate must be "process" or "task", not {isolate!r}')
+        if isolate not in (None, "process", "task", "inline"):
+            raise ValueError(f'isolate must be "process", "task" or "inline", not {isolate!r}')
+        if isolate == "inline" and self.hedge is not None:
+            raise ValueError('hedge cannot be used with isolate="inline": one thread cannot run two attempts at once')
         if self.stall is not None and isolate != "process":
             raise ValueError('stall needs isolate="process": only a process can be seen to be doing nothing')
         if self.first_item is not None and not self.is_stream:
             raise ValueError("first_item is for async generators")
         if self.is_stream and (self.hedge is not None or isolate == "process"):
             raise ValueError(f"{'isolate' if self.hedge is None else 'hedge'} cannot be used on an async generator")
-
-    def _invoker(self) -> Invoke:
-        function, isolate, stall = self.function, self.options.get("isolate"), self.stall
-        if isolate == "process":
-            from agentguard._isolation.worker.parent import run_in_process
-
-            return lambda *args, **kwargs: run_in_process(function, args, kwargs, stall=stall)
-        if not is_async(function):
-            from agentguard._steps.plain import run_plain_step
-
-            return functools.partial(run_plain_step, function)
-        if isolate == "task":
-            from agentguard._isolation.tasks import run_in_task
-
-            return lambda *args, **kwargs: run_in_task(function, args, kwargs)
-        return function
 
 
 def _function(option: str, value: Any) -> Any:
@@ -183,20 +187,22 @@ def _functions(option: str, value: Any) -> tuple[Callable[..., Any], ...]:
     return functions
 
 
-def _predicate(option: str, value: Any) -> Callable[[Exception], bool]:
+def _predicate(option: str, value: Any) -> RetryRule:
     if callable(value) and not isinstance(value, type):
-        return _function(option, value)  # type: ignore[no-any-return]
+        return retry_rule(_function(option, value))
     kinds = tuple(value) if isinstance(value, list | tuple | set) else (value,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
         raise TypeError(f"{option} must be exception types or a function of the error, not {value!r}")
-    return lambda error: isinstance(error, kinds)
+    return retry_rule(kinds)
 
 
-def _delay(option: str, value: Any) -> float | Literal["p95"]:
-    if value == "p95" or value is True:
+def _delay(option: str, value: Any) -> float | Literal["p95", True] | None:
+    if isinstance(value, bool):
+        return value or None
+    if value == "p95":
         return "p95"
     if isinstance(value, str):
-        raise ValueError(f'{option} must be seconds or "p95", not {value!r}')
+        raise ValueError(f'{option} must be True, seconds or "p95", not {value!r}')
     return checks.seconds(option, value)
 
 

@@ -1,121 +1,117 @@
-"""Retries. tenacity is entered only after a first failure, so a call that succeeds never pays for it."""
+"""Whether and when a failed attempt is followed by another."""
 
-import os
 import random
-from collections.abc import Awaitable, Callable
 from math import inf
-from typing import Any
 
-import anyio
 import tenacity
 
-from agentguard._base.errors import BreakerOpen, CheckpointError, OutcomeUnknown, RunLocked, TooManyStrays, leaves
 from agentguard._budgets import reports
+from agentguard._budgets.context import is_pause
 from agentguard._isolation.threads import stray_threads
 from agentguard._runtime.loop import running_loop
 from agentguard._steps.attempt import Attempt
-from agentguard._steps.errors import retry_after
+from agentguard._steps.errors import never_retried, retry_after
+from agentguard._steps.quota import mark_exhausted, was_exhausted_inside
 from agentguard._steps.tracing import attempt_ended
 from agentguard._telemetry import spans
 from agentguard._telemetry.events import Retry, Stray, emit
 
+DEFAULT_BACKOFF = 1.0
 MAX_BACKOFF = 60.0
 MAX_RETRY_AFTER = 600.0
 """With no deadline to judge by, a server that asks for a longer wait than this is not waited for."""
+FIRST_WAIT_SHARE = 0.02
+"""Under a learned limit, the first wait takes at most this share of the time left."""
 
-_NEVER = (BreakerOpen, CheckpointError, OutcomeUnknown, RunLocked, TooManyStrays)
-_EXHAUSTED = "_agentguard_exhausted"
 _jitter = random.SystemRandom()  # Leaves the user's seeded generator alone, and differs between forked workers.
 
 
 class Retries:
-    """The attempts of one call after its first. ``attempt`` is always the latest."""
+    """The decisions between the attempts of one call. ``attempts`` ends with the latest."""
 
-    def __init__(self, attempt: Attempt, run: Callable[[Attempt], Awaitable[Any]]) -> None:
-        self.attempt = attempt
-        self._run = run
-        self._spec = attempt.spec
-        self._now = running_loop().now
+    def __init__(self, attempts: list[Attempt]) -> None:
+        self._attempts = attempts
+        self._spec = attempts[-1].spec
         self._error: Exception
 
-    async def after(self, error: Exception) -> Any:
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(self._worth_retrying),
-            wait=self._wait,
-            stop=self._stop,
-            sleep=self._sleep,
-            reraise=True,
-        )
-        async for trial in retrying:
-            with trial:
-                if trial.retry_state.attempt_number == 1:
-                    raise error
-                result = await self._again()
-                self._spec.quota.balance += self.attempt.number - 2  # The failed retries were no outage.
-                return result
-        raise AssertionError("tenacity either raises or lets an attempt return")
+    def schedule(self) -> tenacity.AsyncRetrying:
+        worth_retrying = tenacity.retry_if_exception(self._is_worth_retrying)
+        return tenacity.AsyncRetrying(self._sleep, self._stop, self._wait, worth_retrying, reraise=True)
 
-    def _worth_retrying(self, error: BaseException) -> bool:
-        if not isinstance(error, Exception) or not self.attempt.repeatable:
+    def next_attempt(self) -> Attempt:
+        previous = self._attempts[-1]
+        attempt = self._attempts[-1] = previous.successor()
+        attempt.number += 1
+        if _has_stray(previous):
+            emit(Stray(attempt.path, "thread", stray_threads(), overlaps_retry=True), attempt)
+        if attempt.work is not None:
+            attempt.work.cut_at = _cut_at(previous) or attempt.work.cut_at
+        if attempt.journaled is not None and (inner := previous.inner_calls) is not None:
+            attempt.journaled.retry(self._error, inner)
+        return attempt
+
+    def succeeded(self) -> None:
+        self._spec.quota.balance += self._attempts[-1].number - 2  # The failed retries were no outage.
+
+    def _is_worth_retrying(self, error: BaseException) -> bool:
+        attempt = self._attempts[-1]
+        if not isinstance(error, Exception) or not attempt.repeatable or never_retried(error) or is_pause(error):
             return False
-        if any(isinstance(leaf, _NEVER) or self._exhausted_inside(leaf) for leaf in leaves(error)):
+        if was_exhausted_inside(error, attempt.scope) or (attempt.outer and attempt.outer.expired_scope()):
             return False
-        outer = self.attempt.outer
         self._error = error
-        return (outer is None or outer.expired_scope() is None) and bool(self._spec.retries_on(error))
+        if not self._spec.retries_on(error):
+            return False
+        return attempt.streams is None or (not _has_stray(attempt) and attempt.streams.rewind())
 
     def _wait(self, state: tenacity.RetryCallState) -> float:
-        backoff = self._spec.backoff
-        doubled = tenacity.wait_exponential(multiplier=backoff, max=max(backoff, MAX_BACKOFF))(state)
-        return max(doubled * _jitter.uniform(0.75, 1.25), retry_after(self._error))
+        spec, attempt = self._spec, self._attempts[-1]
+        backoff = DEFAULT_BACKOFF if spec.backoff is None else spec.backoff
+        wait = tenacity.wait_exponential(backoff, max(backoff, MAX_BACKOFF))(state) * _jitter.uniform(0.75, 1.25)
+        if spec.adaptive is not None and spec.backoff is None:
+            # Our own cut says nothing against the service, and one error says little.
+            if _cut_at(attempt) is not None:
+                wait = 0.0
+            elif attempt.number == 1:
+                wait = min(wait, max(0.0, FIRST_WAIT_SHARE * attempt.time_left))
+        return max(wait, retry_after(self._error))
 
     def _stop(self, state: tenacity.RetryCallState) -> bool:
-        spec, left = self._spec, self.attempt.time_left
-        has_room = spec.quota.has_room(self._now)
-        if self.attempt.number > 1:
+        spec, attempt = self._spec, self._attempts[-1]
+        has_room = spec.quota.has_room()
+        if attempt.number > 1:
             spec.quota.spend()
         stop = (
             state.attempt_number >= spec.attempts
-            or state.upcoming_sleep >= left
-            or (left == inf and retry_after(self._error) > MAX_RETRY_AFTER)
+            or state.upcoming_sleep >= attempt.time_left
+            or (attempt.time_left == inf and retry_after(self._error) > MAX_RETRY_AFTER)
             or not has_room
         )
         if stop:
-            self._give_up()
+            mark_exhausted(self._error, attempt.outer)
         return stop
 
-    def _give_up(self) -> None:
-        # The mark says where, as the same error object may be raised again by an unrelated call.
-        around = [budget.identity for budget in self.attempt.outer.lineage()] if self.attempt.outer else []
-        vars(self._error)[_EXHAUSTED] = os.getpid(), around  # vars() passes a frozen dataclass's guard.
-
-    def _exhausted_inside(self, error: BaseException) -> bool:
-        mark, scope = getattr(error, _EXHAUSTED, None), self.attempt.scope
-        return mark is not None and scope is not None and (mark[0] != os.getpid() or scope.identity in mark[1])
-
     async def _sleep(self, seconds: float) -> None:
-        attempt, error = self.attempt, self._error
-        attempt.superseded = True
+        attempt, error = self._attempts[-1], self._error
+        attempt.supersede()
         attempt_ended(attempt, "retry", error)
-        emit(Retry(attempt.path, attempt.number, seconds, error))
-        await anyio.sleep(seconds)
+        emit(Retry(attempt.path, attempt.number, seconds, error), attempt)
+        await running_loop().sleep(seconds)
         if attempt.span is not None:
             spans.add_past("wait", seconds, "ok", {})
         # Calls that failed together find out only now that the others' retries have not helped.
-        if attempt.time_left <= 0 or not self._spec.quota.has_room(self._now):
-            self._give_up()
+        if attempt.time_left <= 0 or not self._spec.quota.has_room():
+            mark_exhausted(error, attempt.outer)
             raise error
 
-    async def _again(self) -> Any:
-        previous = self.attempt
-        attempt = self.attempt = previous.successor()
-        attempt.number += 1
-        if previous.job is not None and not previous.job.finished:
-            emit(Stray(attempt.path, "thread", stray_threads(), overlaps_retry=True))
-        if attempt.work is not None and previous.scope is not None and previous.scope.ended is not None:
-            ending = reports.ending(previous.scope)
-            if ending.cause == "limit":
-                attempt.work.cut_at = ending.limit
-        if attempt.entry is not None:
-            attempt.entry.start_over()
-        return await self._run(attempt)
+
+def _has_stray(attempt: Attempt) -> bool:
+    return attempt.job is not None and not attempt.job.finished
+
+
+def _cut_at(attempt: Attempt) -> float | None:
+    """Its own limit, if that is what ended it."""
+    if attempt.scope is None or attempt.scope.ended is None:
+        return None
+    ending = reports.ending(attempt.scope)
+    return ending.limit if ending.cause == "limit" else None

@@ -17,14 +17,15 @@ from agentguard._base.errors import BudgetExceeded
 from agentguard._budgets.api import beat, check
 from agentguard._budgets.context import NOTHING
 from agentguard._budgets.protocols import Slots
-from agentguard._budgets.scope import Scope, current, current_scope, nobody_asked_for
+from agentguard._budgets.scope import Scope, current, current_scope, internal_scope, join_path, nobody_asked_for
 from agentguard._steps.decorator import spec_of
-from agentguard._steps.lanes import Lane, Unstated, require_stated
 from agentguard._steps.options import margin_before
+from agentguard._steps.scan_worker import ScanWorker, Unstated, require_stated
 from agentguard._telemetry.events import Degraded, emit
 
 if TYPE_CHECKING:
     from agentguard._predictor.simulation import Promise
+    from agentguard._steps.journaling import ScanBranches
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -35,7 +36,14 @@ YIELD_EVERY = 0.005
 
 @dataclass(frozen=True, slots=True)
 class ScanResult(Generic[Item, Value]):
-    """Each list is in input order. ``complete`` says that every item is done."""
+    """What became of a scan's items. Each list is in input order.
+
+    Attributes:
+        done: The items that returned, each with its value.
+        failed: The items that raised, each with its error.
+        pending: The items that were cut off or not reached.
+        complete: Whether every item is done.
+    """
 
     done: list[tuple[Item, Value]]
     failed: list[tuple[Item, Exception]]
@@ -53,20 +61,29 @@ async def scan(
     on_progress: Callable[[int, int | None], object] | None = None,
     on_promise: "Callable[[Promise], object] | None" = None,
     refuse_hopeless: bool = False,
+    label: Callable[[Item], str] | None = None,
 ) -> ScanResult[Item, Value]:
-    """Run ``step(item)`` for each item, ``concurrency`` at a time, and stop ahead of the deadline.
+    """Run ``step(item)`` for each item, and return what is done a little before the deadline.
 
-    It stops by ``reserve``, or else a tenth of the time left and at most 2 s. Items are drawn lazily; what was not
-    drawn from an unsized source is left unread. ``on_progress(ended, total)`` is called as each item ends.
+    In a resumable run each item is a branch, and a resumed scan goes on with the items that failed or were pending.
 
-    Once the step has a history, ``on_promise(promise)`` is told when the scan will end, before it starts and as it
-    goes. With ``refuse_hopeless`` it starts nothing if it has under a 5% chance of finishing.
+    Args:
+        step: A step, or an async function that calls steps.
+        items: They are drawn lazily. What was not drawn from a source with no length is left unread.
+        concurrency: How many items run at once.
+        reserve: How long before the deadline to stop. By default a tenth of the time left, and at most 2 seconds.
+        pool: A ``Pool`` for the step to take its slots from.
+        on_progress: Called as each item ends, with how many have ended and the total, if that is known.
+        on_promise: Told when the scan will end, before it starts and as it goes, once the step has a history.
+        refuse_hopeless: Start nothing if the scan has under a 5% chance of finishing.
+        label: Gives the text that a run saves with an item's calls, for ``inspect_run``. Items are not saved otherwise.
     """
     checks.function("step", step)
     checks.count("concurrency", concurrency)
     margin = None if reserve is None else checks.seconds("reserve", reserve)
-    if on_progress is not None:
-        checks.function("on_progress", on_progress)
+    for name, function in (("on_progress", on_progress), ("label", label)):
+        if function is not None:
+            checks.function(name, function)
     if isinstance(items, str | bytes) or not isinstance(items, Iterable | AsyncIterable):
         raise TypeError(f"items must be a collection or an iterator of items, not {type(items).__name__}")
     if pool is not None:
@@ -75,13 +92,12 @@ async def scan(
         step = _predicted(step, items, on_promise)
 
     outer = current_scope()
-    frame = outer and outer.call
+    context = outer and outer.call
+    run = context and context.run
     spec = spec_of(step)
-    if spec is not None and frame and frame.branch:
+    if spec is not None and run is not None:
         require_stated(spec)
-    scope = Scope()
-    scope.optional = scope.internal = True
-    scope.reserve = margin_before(inf if outer is None else outer.remaining, margin)
+    scope = internal_scope(optional=True, reserve=margin_before(inf if outer is None else outer.remaining, margin))
     only = None
     has_deadline = outer is not None and outer.deadline != inf
     if spec is not None and (wants_promise or (spec.is_predicted and has_deadline)) and isinstance(items, Sized):
@@ -93,16 +109,26 @@ async def scan(
             only = outlook.saved.copy()
         elif on_promise is not None:
             on_progress = outlook.follow(on_promise, on_progress)
-    scanner = _Scanner(step, items, scope, on_progress, only)
-    with scope:
-        await scanner.run(concurrency)
-    if scanner.fatal is not None:
-        raise scanner.fatal
-    result = scanner.result()
+    branches = None
+    if run is not None and outer is not None:
+        from agentguard._steps.journaling import ScanBranches
+
+        branches = ScanBranches(run, step, items, outer)
+    scanner = _Scanner(step, items, scope, on_progress, only, branches, label)
+    result = None
+    try:
+        with scope:
+            await scanner.run(concurrency)
+        if scanner.fatal is not None:
+            raise scanner.fatal
+        result = scanner.result()
+    finally:
+        if branches is not None:
+            branches.leave(result is not None and result.complete)
     if not result.complete:
-        if frame:
-            frame.degrade()
-        emit(Degraded("/".join(filter(None, (scope.path, spec.name if spec else "scan"))), "incomplete"))
+        if context is not None:
+            context.degrade()
+        emit(Degraded(join_path(scope.path, spec.name if spec else "scan"), "incomplete"))
     return result
 
 
@@ -139,7 +165,10 @@ class _Scanner(Generic[Item, Value]):
         scope: Scope,
         on_progress: Callable[[int, int | None], object] | None,
         only: set[int] | None,
+        branches: "ScanBranches | None",
+        label: Callable[[Item], str] | None,
     ) -> None:
+        self._branches, self._label = branches, label
         self.fatal: Exception | None = None
         """An error of the scan as a whole, not of one item."""
         self._step = step
@@ -162,16 +191,15 @@ class _Scanner(Generic[Item, Value]):
         try:
             async with anyio.create_task_group() as group:
                 self._abort = group.cancel_scope.cancel
-                self._group, self._lanes_left = group, concurrency - 1
+                self._group, self._workers_left = group, concurrency - 1
                 await self._work()
         except BaseExceptionGroup as errors:
             raise errors.exceptions[0] from None  # Only what ends a program, such as Ctrl-C, gets this far.
 
     async def _work(self) -> None:
-        current.set(self._scope)  # Not the lane that started this one.
-        scope, slots = Scope(), self._slots
-        lane = scope.lane = Lane(scope)
-        scope.internal = True
+        current.set(self._scope)  # Not the worker that started this one.
+        scope, slots = internal_scope(), self._slots
+        worker = scope.call = ScanWorker(self._scope.call, scope)
         try:
             with scope:
                 started_another = False
@@ -183,11 +211,11 @@ class _Scanner(Generic[Item, Value]):
                     slots.append(_NotDone(item))
                     if self._only is not None and not self._replays(self._only):
                         continue
-                    if not started_another and self._lanes_left:
+                    if not started_another and self._workers_left:
                         # One by one, so that a high concurrency costs nothing on few items.
-                        started_another, self._lanes_left = True, self._lanes_left - 1
+                        started_another, self._workers_left = True, self._workers_left - 1
                         self._group.start_soon(self._work)
-                    await self._run_item(len(slots) - 1, item, lane)
+                    await self._run_item(len(slots) - 1, item, worker)
                     if time.monotonic() > self._next_turn:
                         await anyio.lowlevel.checkpoint()
                         self._next_turn = time.monotonic() + YIELD_EVERY
@@ -207,30 +235,37 @@ class _Scanner(Generic[Item, Value]):
         async with lock:
             return await anext(self._source, NOTHING)
 
-    async def _run_item(self, index: int, item: Item, lane: Lane) -> None:
-        lane.item, lane.unknown = item, None
+    async def _run_item(self, index: int, item: Item, worker: ScanWorker) -> None:
+        worker.unknown, branch = None, None
+        if self._branches is not None:
+            branch = self._branches.enter(item, None if self._label is None else str(self._label(item)))
         awaitable = None
         try:
-            awaitable = self._step(item)
-            self._slots[index] = item, await awaitable
+            try:
+                awaitable = self._step(item)
+                self._slots[index] = item, await awaitable
+            except BaseException as error:
+                if self._branches is not None and branch is not None:
+                    self._branches.item_failed(branch, error)
+                raise
         except Exception as error:
             if awaitable is not None and not inspect.isawaitable(awaitable):
                 raise TypeError("scan needs a step or an async function: wrap this one with @step") from None
-            if isinstance(error, Unstated) or _run_is_broken(self._scope):
+            if isinstance(error, Unstated) or (worker.run is not None and worker.run.is_broken):
                 raise
-            if isinstance(error, BudgetExceeded) and (lane.out_of_time or self._scope.expired):
-                self._slots[index].error = lane.unknown
+            if isinstance(error, BudgetExceeded) and (worker.out_of_time or self._scope.expired):
+                self._slots[index].error = worker.unknown
                 self._stopping = True
                 return
             self._slots[index].error = error
         except BaseException as error:
             if not nobody_asked_for(error):
-                self._slots[index].error = lane.unknown
+                self._slots[index].error = worker.unknown
                 raise
             self._slots[index].error = failure = RuntimeError("the item awaited something that had been cancelled")
             failure.__cause__ = error
         # The items after it would each get a sliver of the time left, and fall back too.
-        self._stopping |= lane.out_of_time
+        self._stopping |= worker.out_of_time
         self._ended += 1
         beat(self._scope, self._ended, self._total)
         if self._on_progress is not None:
@@ -254,8 +289,3 @@ class _NotDone:
     def __init__(self, item: Any) -> None:
         self.item = item
         self.error: Exception | None = None
-
-
-def _run_is_broken(scope: Scope) -> bool:
-    branch = scope.call and scope.call.branch
-    return bool(branch and branch.journal.log.error)

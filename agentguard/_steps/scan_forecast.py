@@ -7,17 +7,14 @@ from itertools import islice
 from math import ceil, inf
 from typing import Any, Protocol, runtime_checkable
 
-from agentguard._base.errors import CheckpointError
 from agentguard._budgets.api import remaining
 from agentguard._budgets.protocols import Slots, Work
 from agentguard._budgets.scope import Scope, current_scope, work_inside
 from agentguard._learning import live
 from agentguard._predictor.simulation import MOST_PLAYED, Duration, Promise, promise_row
-from agentguard._runs.calls import Branch
-from agentguard._runs.records import FINAL
 from agentguard._steps.admission import HOPELESS, UNLIKELY, describe
 from agentguard._steps.decorator import spec_of
-from agentguard._steps.identity import Identifier
+from agentguard._steps.journaling import Preview
 from agentguard._steps.options import Spec, margin_before
 from agentguard._telemetry.events import SlaRisk, emit
 
@@ -52,13 +49,6 @@ def warn_of(path: str, promise: Promise | None) -> bool:
         return False
     emit(SlaRisk(path, promise.expected, promise.remaining, promise.chance))
     return promise.chance < HOPELESS
-
-
-def scratch_copy(branch: Branch) -> Branch:
-    """A place to work out the keys that calls would get, without counting them as made."""
-    copy = Branch(branch.journal, branch.entry, branch.key)
-    copy.counts = branch.counts.copy()
-    return copy
 
 
 def _as_called(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spec, Any, Any]:
@@ -98,19 +88,11 @@ class ScanOutlook:
         await live.prepare(work_inside(self._outer, self._spec.name))
 
     def _saved_places(self) -> set[int]:
-        branch = self._outer and self._outer.call and self._outer.call.branch
-        if not branch or self._items is None or not (results := branch.journal.state.results):
+        run = self._outer and self._outer.call and self._outer.call.run
+        if run is None or self._items is None or not (preview := Preview(run)).has_results:
             return set()
-        identifier, branch, saved = Identifier(self._spec), scratch_copy(branch), set()
-        for place, item in enumerate(self._items):
-            _, args, kwargs = _as_called(self._step, (item,), {})
-            try:
-                found = results.get(identifier.enter(branch, args, kwargs, "", None).key)
-            except CheckpointError:
-                continue  # The item's own call will say so.
-            if found is not None and found[0] == FINAL:
-                saved.add(place)
-        return saved
+        calls = (_as_called(self._step, (item,), {}) for item in self._items)
+        return {place for place, call in enumerate(calls) if preview.is_saved(*call)}
 
     def _left(self) -> float:
         return inf if self._outer is None else max(0.0, self._outer.remaining - self._reserve)

@@ -4,6 +4,7 @@ The generator runs in a task of its own, as the body of an ordinary call, and ha
 So its budget, its span and any scope that it holds across a ``yield`` never touch the consumer.
 """
 
+import contextvars
 import copy
 import functools
 from collections import deque
@@ -12,17 +13,16 @@ from contextlib import aclosing
 from math import inf
 from typing import Any
 
-import anyio
-
 from agentguard._budgets.api import beat
 from agentguard._budgets.scope import Scope, current_scope
 from agentguard._budgets.timings import show
 from agentguard._isolation.tasks import run_in_task
+from agentguard._isolation.threads import call_hook
 from agentguard._runtime.loop import running_loop
-from agentguard._steps.attempt import Attempt
+from agentguard._runtime.thread_pools import our_variables
+from agentguard._steps.attempt import current_attempt
 from agentguard._steps.call import call_step
 from agentguard._steps.options import Spec
-from agentguard._steps.plain import call_hook
 
 CLOSE_GRACE = 1.0
 """How long a consumer that leaves waits for the generator to clean up."""
@@ -46,6 +46,7 @@ def stream_function(spec: Spec, bound: tuple[object, ...]) -> Callable[..., Asyn
                     await channel.ask()
         finally:
             await channel.close()
+            channel.pass_on_trail()
         if channel.error is not None:
             raise channel.error
 
@@ -65,6 +66,20 @@ class _Channel:
         self._closed = False
         self._handed_over: list[Any] = []
         """Kept only in a run, where they are the call's result."""
+        self.task = loop.current_task()
+        self._before = our_variables(contextvars.copy_context())
+        self._after: dict[contextvars.ContextVar[Any], object] = {}
+
+    def pass_on_trail(self) -> None:
+        """To a run, the stream is a call that its consumer made, unless the consumer has made others since."""
+        for variable, value in self._after.items() if self.loop.current_task() is self.task else ():
+            if variable.name == "agentguard.trail" and variable.get() is self._before.get(variable):
+                variable.set(value)
+
+    async def take(self, items: list[Any]) -> None:
+        self._handed_over += copy.deepcopy(items)
+        for item in items:
+            await self._pass(item)
 
     async def ask(self) -> None:
         self._ready = self.loop.flag()
@@ -79,14 +94,13 @@ class _Channel:
             self._scope.cancel()
         self._wanted.set()  # A generator that is at a yield is closed, so that its clean-up may await.
         try:
-            with anyio.move_on_after(CLOSE_GRACE, shield=True):
-                await self.done.wait()
+            await self.loop.wait(self.done, CLOSE_GRACE, shielded=True)
         finally:
             self._scope.cancel()
 
     async def produce(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         spec = copy.copy(self._spec)
-        spec.invoke = self._run_generator
+        spec.invoke, spec.consumer = self._run_generator, self
         spec.fallbacks = tuple(functools.partial(self._run_fallback, fallback) for fallback in spec.fallbacks)
         try:
             with self._scope:
@@ -96,6 +110,7 @@ class _Channel:
         except BaseException as error:
             self.error = error
         self._spec.identifier = spec.identifier
+        self._after = our_variables(contextvars.copy_context())
         self.done.set()
         self._ready.set()
 
@@ -141,21 +156,23 @@ class _Channel:
             timer.cancel()
 
     async def _hand_over(self, item: Any, scope: Scope) -> None:
-        attempt = scope.call
-        assert isinstance(attempt, Attempt)
-        attempt.repeatable = False  # A retry would hand the same items over again.
-        if attempt.entry is not None:
-            self._handed_over.append(attempt.entry.snapshot(item))
+        attempt = current_attempt()
+        attempt.forbid_retry()  # A retry would hand the same items over again.
+        if attempt.journaled is not None:
+            attempt.journaled.yielded(item, self._handed_over)
         beat(scope)
         scope.last_beat = inf  # A slow consumer is not a silent producer.
+        try:
+            await self._pass(item)
+        finally:
+            scope.last_beat = scope.now()
+
+    async def _pass(self, item: Any) -> None:
         self.items.append(item)
         self._wanted = self.loop.flag()
         self._ready.set()
-        try:
-            if not self._closed:
-                await self._wanted.wait()
-        finally:
-            scope.last_beat = scope.now()
+        if not self._closed:
+            await self._wanted.wait()
         if self._closed:
             raise _ConsumerLeft
 

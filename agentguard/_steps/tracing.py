@@ -1,8 +1,6 @@
 """What a call leaves behind in spans and history."""
 
-import functools
 import reprlib
-from typing import Any
 
 from agentguard._base.errors import BudgetExceeded
 from agentguard._base.settings import settings
@@ -13,14 +11,6 @@ from agentguard._telemetry import spans
 
 _abridged = reprlib.Repr()
 _abridged.maxstring = _abridged.maxother = 1000
-
-
-@functools.cache
-def admission() -> Any:
-    """Imported by the first step that keeps a history, and not with the package."""
-    from agentguard._steps import admission
-
-    return admission
 
 
 def start_span(attempt: Attempt) -> spans.Span:
@@ -60,7 +50,9 @@ def attempt_ended(attempt: Attempt, action: str, error: BaseException | None) ->
     if scope.attempt_limit is not None:
         scope.attempt_limit.close(reports.ending(scope, action))
     elif attempt.work is not None:
-        admission().record(attempt.work, reports.ending(scope, action))
+        from agentguard._learning import live
+
+        live.record(attempt.work, reports.ending(scope, action))
     if attempt.span is not None and (attempt.number > 1 or attempt.spec.hedge or action in ("retry", "fallback")):
         name = f"{'hedge' if attempt.hedged else 'attempt'} {attempt.number}"
         attributes = reports.attributes(scope)

@@ -45,9 +45,14 @@ async def test_two_closures_or_receivers_with_one_identity_are_refused():
         async def balance(self):
             return self.number
 
+        @ag.step(idempotent=True)
+        async def is_open(self):
+            return True
+
     first, second = counted(lambda: 1)[0], counted(lambda: 2)[0]
     async with ag.resumable("run"):
-        for one, other in [(first, second), (Account(1).balance, Account(2).balance)]:
+        assert [await Account(number).balance() for number in (1, 2)] == [1, 2]
+        for one, other in [(first, second), (Account(object()).is_open, Account(object()).is_open)]:
             await one()
             with pytest.raises(ag.CheckpointError, match=r"name=.*key="):
                 await other()
@@ -310,7 +315,7 @@ def test_a_damaged_journal_is_a_typed_error_that_names_the_run(monkeypatch):
     open_store("sqlite:///runs.db").close()
     Path("runs.db").write_bytes(intact)
     monkeypatch.setattr(records, "FORMAT", 0)
-    with pytest.raises(ag.CorruptData, match="format is 1"):
+    with pytest.raises(ag.CorruptData, match="format is 2"):
         asyncio.run(main())
 
 

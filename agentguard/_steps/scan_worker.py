@@ -2,7 +2,7 @@
 
 from agentguard._base.errors import CheckpointError, OutcomeUnknown
 from agentguard._budgets import reports
-from agentguard._budgets.context import NOTHING
+from agentguard._budgets.context import CallContext, InnerContext
 from agentguard._budgets.scope import Scope
 from agentguard._steps.attempt import Attempt
 from agentguard._steps.options import Spec
@@ -20,28 +20,27 @@ def require_stated(spec: Spec) -> None:
         )
 
 
-class Lane:
-    """One of a scan's concurrent workers."""
+class ScanWorker(InnerContext):
+    """The context of one of a scan's concurrent workers."""
 
-    item: object = NOTHING
     out_of_time = False
     """Whether a step has stopped because of the scan's deadline, not a limit of its own."""
     unknown: OutcomeUnknown | None = None
     """Set if the current item was cut off in the middle of an effect."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, parent: CallContext | None, scope: Scope) -> None:
+        super().__init__(parent)
         self.scope = scope
 
-    def call_ended(self, attempt: Attempt, outcome: str) -> None:
+    def call_fell_short(self, attempt: Attempt) -> None:
+        """A call has failed, been cut off or degraded."""
         scope = attempt.scope
-        if outcome in ("ok", "replayed"):
-            return
         cut = attempt.time_left <= 0 or (scope and scope.ended is not None and reports.ending(scope).cause == "parent")
         if cut and attempt.outer is not None and attempt.outer.deadline >= self.scope.deadline:
             self.out_of_time = True
-        if attempt.entry is not None:
-            if attempt.entry.unsettled:
-                self.unknown = attempt.entry.outcome_unknown()
+        if attempt.journaled is not None:
+            if attempt.journaled.unsettled:
+                self.unknown = attempt.journaled.outcome_unknown()
         elif attempt.spec.options.get("idempotent") is False and scope and attempt.performed and not scope.refused:
             name = attempt.spec.name
             self.unknown = OutcomeUnknown(

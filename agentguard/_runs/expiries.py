@@ -1,0 +1,120 @@
+"""Budgets that expired inside a run, and expire at the same point again once that has been acted on.
+
+A budget has no identity of its own. It is known by the last call that each task made inside it.
+"""
+
+from collections.abc import Iterator
+from math import inf
+
+from agentguard._budgets.scope import Scope
+from agentguard._runs import tasks
+from agentguard._runs.matching import polls
+from agentguard._runs.records import EXPIRED, Expiry, Pin, PinId
+from agentguard._runs.state import State
+from agentguard._runs.trails import Strand, digest_of
+from agentguard._runtime.loop import Loop
+
+
+class Tail:
+    """A call, as the budgets around it remember it."""
+
+    ended: float | None = None
+    was_cut = False
+
+    def __init__(self, key: bytes) -> None:
+        self.key = key
+
+
+class Watch:
+    """The calls made in one budget."""
+
+    replays = True
+    """False once it has held unfinished work of a scan or a plan, which always goes on."""
+    replay: "Replay | None" = None
+
+    def __init__(self) -> None:
+        self.tails: dict[int, tuple[Tail, int]] = {}
+
+    def pin(self, scope: Scope) -> tuple[PinId, Pin] | None:
+        if self.replay is not None:
+            return self.replay.pin_id, self.replay.pin
+        if not (self.replays and self.tails):
+            return None
+        tails = sorted((tail.key, depth, tail.was_cut or tail.ended is None) for tail, depth in self.tails.values())
+        ends = [tail.ended for tail, _ in self.tails.values() if tail.ended is not None and not tail.was_cut]
+        gap = max(0.0, scope.now() - max(ends)) if ends else 0.0
+        expiry = Expiry(scope.name, scope.elapsed, gap, tuple(tails))
+        return (digest_of(ascii(tails).encode()), 0), Pin(EXPIRED, expiry)
+
+
+class Replay:
+    """Ends a budget once its tasks have got as far as they had."""
+
+    def __init__(self, scope: Scope, pin_id: PinId, pin: Pin, loop: Loop) -> None:
+        self.pin_id, self.pin = pin_id, pin
+        self._scope, self._loop = scope, loop
+        self._expiry = Expiry(*pin.detail)
+        self._unmet = {key: was_cut for key, _, was_cut in self._expiry.tails}
+        self._busy: set[object] = set()
+        """The tasks that are past their last call, and may still be using its result."""
+
+    def meets(self, key: bytes, task: object) -> bool:
+        """Note one of the last calls, and return whether it was cut."""
+        was_cut = self._unmet.pop(key, None)
+        if was_cut is False and task is not self._loop.live.get(self._scope):
+            self._busy.add(task)
+        if was_cut is not None and not self._unmet and self._expiry.gap:
+            self._loop.call_at(self._loop.now() + self._expiry.gap, self._expire)
+        return bool(was_cut)
+
+    def _expire(self) -> None:
+        if self._scope.ended is None:
+            self._scope.expire()
+
+    async def cut(self, task: object, loop: Loop) -> Exception:
+        """Wait for the budget's end. Returns its error to a task that it does not cancel."""
+        self._busy.discard(task)
+        async for waited in polls(loop):
+            self._busy = {other for other in self._busy if not tasks.has_ended(other)}
+            if self._scope.expired or not (self._unmet or self._busy) or waited > self._expiry.elapsed:
+                break
+        self._expire()
+        await loop.checkpoint()
+        return self._scope.error()
+
+
+def _budgets_around(outer: Scope) -> Iterator[Scope]:
+    """The user's budgets between a call and its step, item, node or run."""
+    scope = outer
+    while (parent := scope.parent) is not None and parent.call is scope.call:
+        if not scope.internal:
+            yield scope
+        scope = parent
+
+
+def _watch_of(scope: Scope) -> Watch:
+    if not isinstance(scope.calls, Watch):
+        scope.calls = Watch()
+    return scope.calls
+
+
+def enter(state: State, outer: Scope, tail: Tail, strand: Strand, is_saved: bool, loop: Loop) -> Replay | None:
+    """Tell the budgets around a call of it. Returns the replay that cuts it, if there is one."""
+    cut_by = None
+    for depth, scope in enumerate(_budgets_around(outer)):
+        for pin_id in state.expiries.get(tail.key, ()):
+            if (pin := state.pinned.get(pin_id)) is not None and _watch_of(scope).replay is None:
+                expiry = Expiry(*pin.detail)
+                if expiry.name == scope.name and any(each[:2] == (tail.key, depth) for each in expiry.tails):
+                    _watch_of(scope).replay = Replay(scope, pin_id, pin, loop)
+        if scope.deadline != inf or scope.reschedulable or scope.calls is not None:
+            watch = _watch_of(scope)
+            watch.tails[strand.number] = tail, depth
+            if watch.replay is not None and (watch.replay.meets(tail.key, strand.task) or not is_saved):
+                cut_by = watch.replay
+    return cut_by
+
+
+def never_replay(outer: Scope) -> None:
+    for scope in _budgets_around(outer):
+        _watch_of(scope).replays = False

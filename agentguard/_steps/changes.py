@@ -1,0 +1,191 @@
+"""What a step does to its arguments, saved with its result so that a replay does the same to them."""
+
+import dataclasses
+import enum
+import shlex
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+from typing import Any, TypeVar
+
+import msgpack
+
+from agentguard._base.errors import CheckpointError
+from agentguard._base.logs import log
+from agentguard._codec.decoding import decode
+from agentguard._codec.encoding import encode
+from agentguard._codec.fingerprints import fingerprint
+from agentguard._codec.known import KnownTypes
+from agentguard._runs.calls import UNREPEATABLE, JournaledCall
+from agentguard._runs.divergence import ancestors_of
+from agentguard._runs.trails import digest_of
+
+T = TypeVar("T")
+
+IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
+_ADDED, _WHOLE = range(2)
+
+
+def _snapshot(value: object) -> bytes | None:
+    """Only ever compared within one call, so msgpack's own bytes will do, which are quick to make."""
+    try:
+        return digest_of(msgpack.packb(value))
+    except (TypeError, ValueError, OverflowError):
+        try:
+            return fingerprint(value)
+        except CheckpointError:
+            return None
+
+
+def _may_change(value: object) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_may_change, value))
+    if type(value) in IMMUTABLE or isinstance(value, enum.Enum | type):
+        return False
+    return isinstance(value, list | dict | set | bytearray | deque) or _has_state(value) or hasattr(value, "__array__")
+
+
+def _has_state(value: object) -> bool:
+    return not callable(value) and (hasattr(value, "__dict__") or dataclasses.is_dataclass(value))
+
+
+def _has(arguments: dict[str, Any], value: object) -> bool:
+    return any(each is value for each in arguments.values())
+
+
+class _Holders:
+    """The calls that have been given one object."""
+
+    running = 0
+    begun = 0
+
+
+class ArgumentWatch:
+    """The arguments of one running call that it could change, as they were when it began."""
+
+    def __init__(self, call: JournaledCall, arguments: dict[str, Any], is_stream: bool) -> None:
+        self._call, self._is_stream = call, is_stream
+        self._before: dict[str, tuple[Any, bytes, int]] = {}
+        self._held: dict[str, tuple[tuple[int, int], _Holders, int]] = {}
+        self._changes: bytes | None = None
+        scratch = call.journal.scratch
+        for name, value in arguments.items():
+            if _may_change(value) and (snapshot := _snapshot(value)) is not None:
+                self._before[name] = value, snapshot, len(value) if type(value) in (list, dict) else -1
+                # A step that hands its argument on to a step inside it is not sharing it with another task.
+                lender = next((each for each in ancestors_of(call) if _has(each.arguments, value)), None)
+                holders = scratch.setdefault(key := (id(value), id(lender)), _Holders())
+                assert isinstance(holders, _Holders)
+                holders.begun += 1
+                self._held[name] = key, holders, -1 if holders.running else holders.begun
+                holders.running += 1
+
+    def changes(self) -> bytes | None:
+        """When the call ends. None if it changed nothing."""
+        before, held, self._before, self._held = self._before, self._held, {}, {}
+        shared = {name for name, (_, holders, alone_at) in held.items() if holders.begun != alone_at}
+        for key, holders, _ in held.values():
+            holders.running -= 1
+            if not holders.running:
+                self._call.journal.scratch.pop(key, None)
+        changed = {name: was for name, was in before.items() if _snapshot(was[0]) != was[1]}
+        if not changed:
+            return self._changes
+        if self._is_stream or not shared.isdisjoint(changed):
+            why = "other tasks could change it too"
+        else:
+            described = {name: (*_describe(*was), _snapshot(was[0])) for name, was in changed.items()}
+            try:
+                self._changes = _with_types(self._call, [was[0] for was in changed.values()], encode, described)
+                return self._changes
+            except CheckpointError as error:
+                why = str(error)
+        call = self._call
+        if not call.identity.idempotent and call.journal.is_news(("changes", call.step.digest)):
+            message = "step %r changed its argument %s, which cannot be saved (%s), so run %r cannot replay it: %s"
+            log.warning(message, call.name, min(changed), why, call.journal.run_id, "return the change instead")
+        self._changes = UNREPEATABLE
+        return UNREPEATABLE
+
+
+def _describe(value: Any, snapshot: bytes, length: int) -> tuple[int, object]:
+    """A list or a dict that has only grown is saved by what was added, or a long run would save it over and over."""
+    if type(value) is list and 0 <= length < len(value) and _snapshot(value[:length]) == snapshot:
+        return _ADDED, value[length:]
+    if type(value) is dict and 0 <= length < len(value) and _snapshot(dict(islice(value.items(), length))) == snapshot:
+        return _ADDED, dict(islice(value.items(), length, None))
+    return _WHOLE, value
+
+
+def _with_types(call: JournaledCall, values: list[Any], convert: Callable[[Any, KnownTypes], T], data: object) -> T:
+    """An argument's class is at hand on a replay too, so it needs no annotation."""
+    with suppress(CheckpointError):
+        return convert(data, call.identity.types)
+    return convert(data, KnownTypes.of_types(*map(type, values)))
+
+
+def make_again(call: JournaledCall, changes: bytes, arguments: dict[str, Any]) -> None:
+    if changes == UNREPEATABLE:
+        raise CheckpointError(
+            f"step {call.name!r} in run {call.journal.run_id!r} cannot be replayed: it changed one of its arguments, "
+            "and that change could not be saved. Its effect has been made. To replay its result without the change, "
+            f"run `agentguard runs match {shlex.quote(call.journal.run_id)} {call.key.hex()[:12]}`"
+        )
+    for name, (how, value, after) in _with_types(call, list(arguments.values()), decode, changes).items():
+        if name not in arguments or _snapshot(arguments[name]) == after:
+            continue  # A retry may hand over the very object that the first attempt's call changed.
+        if how == _WHOLE:
+            _restore(arguments[name], value)
+        elif isinstance(value, list):
+            arguments[name].extend(value)
+        else:
+            arguments[name].update(value)
+
+
+def _restore(target: Any, value: Any) -> Any:
+    """Make ``target`` equal ``value`` in place, as others may hold it or its parts. Else return ``value``."""
+    if type(target) is not type(value) or not _may_change(target):
+        return value
+    if isinstance(target, list):
+        target[:] = _restored_items(target, value)
+    elif isinstance(target, tuple):
+        parts = [_restore(old, new) for old, new in zip(target, value, strict=False)]
+        return target if len(target) == len(value) and all(map(_is_same, parts, target)) else value
+    elif isinstance(target, dict):
+        restored = {key: _restore(target[key], new) if key in target else new for key, new in value.items()}
+        target.clear()
+        for key, new in restored.items():
+            target[key] = new
+    elif isinstance(target, set | deque | bytearray):
+        target.clear()
+        (target.update if isinstance(target, set) else target.extend)(value)
+    elif _has_state(target):
+        if hasattr(target, "__dict__"):
+            _restore(vars(target), vars(value))
+        for name in (slot for kind in type(target).__mro__ for slot in vars(kind).get("__slots__", ())):
+            if name not in ("__dict__", "__weakref__") and hasattr(value, name):
+                object.__setattr__(target, name, _restore(getattr(target, name, None), getattr(value, name)))
+    elif getattr(target, "shape", None) == getattr(value, "shape", ()) != ():
+        target[...] = value
+    else:
+        return value
+    return target
+
+
+def _is_same(one: object, other: object) -> bool:
+    return one is other or (not _may_change(one) and one == other)
+
+
+def _restored_items(target: list[Any], value: list[Any]) -> list[Any]:
+    """Items that only moved stay the same objects. One that differs is taken for the old one in its place, changed."""
+    unchanged: dict[bytes | None, list[int]] = {}
+    for position in reversed(range(len(target))):
+        if _may_change(target[position]):
+            unchanged.setdefault(_snapshot(target[position]), []).append(position)
+    sources = [found.pop() if unchanged and (found := unchanged.get(_snapshot(new))) else None for new in value]
+    free = set(range(len(target))) - set(sources) if len(target) <= len(value) else set()
+    return [
+        target[source] if source is not None else _restore(target[position], new) if position in free else new
+        for position, (source, new) in enumerate(zip(sources, value, strict=True))
+    ]

@@ -1,0 +1,236 @@
+"""Where a step's call meets its run: it is found in the journal, and replays or is cleared to start."""
+
+import functools
+import sys
+from collections.abc import Collection, Mapping, Sequence, Set
+from contextlib import suppress
+from typing import Any
+
+from agentguard._base.errors import CheckpointError
+from agentguard._budgets.context import NOTHING, RunContext
+from agentguard._budgets.scope import Scope
+from agentguard._runs import records
+from agentguard._runs.calls import JournaledCall
+from agentguard._runs.context import CallGroup, group_of
+from agentguard._runs.nodes import JournaledNode
+from agentguard._runs.trails import ITEM, POSITION, Branch, digest_of, item_label
+from agentguard._runtime.loop import running_loop
+from agentguard._steps import changes
+from agentguard._steps.attempt import Attempt
+from agentguard._steps.frameworks import graph_task
+from agentguard._steps.identity import Identifier, identifier_of, loose_digest
+from agentguard._steps.options import Spec, unwrap_partial
+from agentguard._steps.quota import mark_exhausted
+from agentguard._steps.receivers import Fields, FirstSeen
+from agentguard._steps.scan_worker import ScanWorker, require_stated
+
+UNDECIDED: Any = object()
+
+
+def look_up(attempt: Attempt) -> Any:
+    """The call's saved result, ``NOTHING`` if it is to run, or ``UNDECIDED`` if it must ``wait_for_replay``."""
+    outer, parent = attempt.outer, attempt.parent
+    assert outer is not None and parent is not None and parent.run is not None
+    if type(parent) is ScanWorker and parent.scope is outer:
+        require_stated(attempt.spec)
+    call = attempt.journaled = _identify(attempt, group_of(parent.run))
+    if call.rivals:
+        return UNDECIDED
+    saved = call.saved = call.begin(outer)
+    if saved is not None:
+        result = NOTHING if call.changes is not None or call.was_substitute else call.replay_at_once(saved)
+        return UNDECIDED if result is NOTHING else result
+    if call.replays_failure or (not attempt.spec.idempotent and call.may_diverge):
+        return UNDECIDED
+    _start(attempt, call)
+    return NOTHING
+
+
+async def wait_for_replay(attempt: Attempt) -> tuple[Any, Exception | None]:
+    """The saved result or ``NOTHING``, and the saved error if it is to go to the fallback. Other errors are raised."""
+    call, outer = attempt.journaled, attempt.outer
+    assert call is not None and outer is not None and attempt.parent is not None
+    if call.rivals:
+        await call.settle()
+        call.saved = call.begin(outer)
+    pin = call.pin
+    if call.changes is not None and (call.saved is not None or (pin and call.changes != changes.UNREPEATABLE)):
+        changes.make_again(call, call.changes, call.arguments)
+    if call.saved is not None:
+        if call.was_substitute:
+            attempt.parent.degrade()
+        return await call.replay(call.saved), None
+    error = None
+    if call.replays_failure:
+        if pin is not None and pin.items is not None and call.consumer is not None:
+            await call.consumer.take(call.decode(pin.items))
+        error = await call.replay_failure()
+    if error is not None and (pin is None or pin.kind != records.FELL_BACK or not attempt.spec.fallbacks):
+        if attempt.spec.attempts > 1 and pin is not None and attempt.spec.retries_on(error):
+            mark_exhausted(error, outer)
+        raise error
+    if error is None and not attempt.spec.idempotent and not call.unsettled:
+        await call.refuse_if_diverged()
+    _start(attempt, call)
+    return NOTHING, error
+
+
+def _start(attempt: Attempt, call: JournaledCall) -> None:
+    attempt.last_partial = call.start(attempt.stage)
+    if not call.step.is_ours and not changes.IMMUTABLE.issuperset(map(type, call.arguments.values())):
+        attempt.watch = changes.ArgumentWatch(call, call.arguments, attempt.spec.is_stream)
+
+
+def note_turned_away(attempt: Attempt) -> None:
+    """A call that found no time left has been cut too."""
+    assert attempt.parent is not None and attempt.parent.run is not None and attempt.outer is not None
+    with suppress(Exception):
+        call = _identify(attempt, group_of(attempt.parent.run))
+        if not call.rivals:
+            call.begin(attempt.outer)
+            call.pin, attempt.journaled = None, call
+
+
+def _identify(attempt: Attempt, group: CallGroup) -> JournaledCall:
+    spec, journal, loop = attempt.spec, group.journal, running_loop()
+    journal.check_open()
+    identifier = spec.identifier
+    if type(identifier) is not Identifier:
+        if isinstance(identifier, JournaledNode):
+            identifier.made_here(loop)
+            return identifier
+        identifier = identifier_of(spec)
+    step = journal.steps.meet(identifier.identity)
+    arguments, receiver = identifier.arguments(attempt.args, attempt.kwargs)
+    cause = attempt.parent and attempt.parent.cause
+    if identifier.key is None:
+        identifying: Any = identifier.counted(arguments, step, cause)
+    else:
+        identifying = identifier.key(*attempt.args, **attempt.kwargs)
+    digest = identifier.digest(identifying)
+
+    trail, graph_ids = group.trail(), None
+    if "langgraph.pregel" in sys.modules and (task := graph_task()) is not None and not group.is_inside(task[1]):
+        trail, graph_ids = group.in_graph_task(trail, *task, loop)
+    consumer = spec.consumer
+    call = JournaledCall(group, identifier.identity, step, trail, loop, arguments, consumer and consumer.task)
+    if graph_ids is not None:
+        call.graph_ids = graph_ids
+    if consumer is not None:
+        call.consumer = consumer
+
+    fields = None
+    if identifier.has_fields and not step.is_ours:
+        seen = journal.scratch.get(FirstSeen) or journal.scratch.setdefault(FirstSeen, FirstSeen())
+        assert isinstance(seen, FirstSeen)
+        fields = identifier.fields(receiver, seen)
+    unkeyed = None
+    if identifier.key is not None:
+        call.flags |= records.KEYED
+        if group.saved.places and step.digest in group.saved.unkeyed_steps:
+            with suppress(CheckpointError):
+                unkeyed = identifier.digest(identifier.counted(arguments, step, cause)) + (
+                    fields.digest if fields else b""
+                )
+    elif fields is not None and fields.digest:
+        digest, call.fields = digest + fields.digest, fields.digests
+    if fields is not None:
+        _check_owner(call, digest, fields)
+    has_older = step.old_digests or unkeyed is not None
+    call.find(digest, functools.partial(identifier.older, step, identifying, unkeyed) if has_older else None)
+    return call
+
+
+def _check_owner(call: JournaledCall, digest: bytes, fields: Fields) -> None:
+    """Refuse two objects or closures whose calls have one identity, as a resume could swap their results."""
+    first = call.group.owners.setdefault((call.branch.labels, call.step.digest + digest), fields)
+    assert isinstance(first, Fields)
+    if first is fields:
+        return
+    where = f"step {call.name!r} in run {call.journal.run_id!r}"
+    if call.flags & records.KEYED:
+        names = sorted(first.digests.keys() | fields.digests.keys())
+        if differing := [name for name in names if first.digests.get(name) != fields.digests.get(name)]:
+            raise CheckpointError(
+                f"{where} was called under one key with two values of {', '.join(differing)}, so one call could be "
+                "given the other's result: add that to what key= returns"
+            )
+    elif len(first.others) != len(fields.others) or not all(map(_is_same, first.others, fields.others)):
+        raise CheckpointError(
+            f"{where} was called with the same arguments on two objects, or from two closures, that differ only in "
+            "values that cannot be fingerprinted. One could be given the other's result: tell them apart with name=, "
+            "key= or agentguard.branch()"
+        )
+
+
+def _is_same(one: object, other: object) -> bool:
+    return one is other or (type(one) is int and one == other)
+
+
+class Preview:
+    """Says which calls a run has saved, without counting them as made."""
+
+    def __init__(self, run: RunContext) -> None:
+        self._group = group_of(run)
+        self._counted: set[bytes] = set()
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self._group.journal.state.results)
+
+    def is_saved(self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        identifier, group = identifier_of(spec), self._group
+        step = group.journal.steps.meet(identifier.identity)
+        try:
+            arguments, receiver = identifier.arguments(args, kwargs)
+            value = identifier.key(*args, **kwargs) if identifier.key else identifier.counted(arguments, step, None)
+            digest = identifier.digest(value)
+        except (CheckpointError, TypeError):
+            return False  # The call itself will say so.
+        if identifier.key is None and identifier.has_fields and not step.is_ours:
+            digest += identifier.fields(receiver, FirstSeen()).digest
+        identities = [(step.digest, digest), *identifier.older(step, value, None)]
+        return any(group.next_is_finished(digest_of(group.key + b"".join(each)), self._counted) for each in identities)
+
+
+class ScanBranches:
+    """Gives each item of one scan a branch of its own."""
+
+    def __init__(self, run: RunContext, function: object, items: object, scope: Scope) -> None:
+        self._group, self._scope = group_of(run), scope
+        self._start = self._group.trail()
+        self._items = items if isinstance(items, Sequence | Set | Mapping) else ()
+        self._counts: dict[bytes, int] = {}
+        self._drawn = 0
+        inner = unwrap_partial(function)
+        name = getattr(inner, "__name__", type(inner).__name__)
+        if name == "<lambda>":
+            name += " ".join((*inner.__code__.co_names, *inner.__code__.co_freevars))
+        earlier = self._group.count((self._start.branch.labels, name))
+        self._id = digest_of(ascii((name, earlier)).encode())[:8]
+        self._group.open(ITEM + self._id)
+
+    def enter(self, item: object, text: str | None) -> Branch:
+        kind, digest = ITEM, loose_digest(item)
+        if digest is None:
+            kind, digest = POSITION, self._drawn.to_bytes(16)
+        self._drawn += 1
+        earlier = self._counts.get(digest, 0)
+        self._counts[digest] = earlier + 1
+        label = item_label(kind, self._id, digest, earlier)
+        return self._group.enter_item(self._start, label, item, self, text, running_loop())
+
+    def include(self, item: bytes) -> bool:
+        return item in self._all
+
+    @functools.cached_property
+    def _all(self) -> Collection[bytes | None]:
+        return set(map(loose_digest, self._items))
+
+    def item_failed(self, branch: Branch, error: BaseException) -> None:
+        self._group.escaped(error, branch)
+
+    def leave(self, is_complete: bool) -> None:
+        self._group.return_to(self._start)
+        if not is_complete:
+            self._group.left_unfinished(self._scope)
