@@ -207,7 +207,9 @@ class Task:
             await task.run(blocks[0])
             return task.known[-1:]
 
-        result = await ag.scan(lambda item: one(item[1]), [(name, place) for place in range(3)], concurrency=2, reserve=0)
+        result = await ag.scan(
+            lambda item: one(item[1]), [(name, place) for place in range(3)], concurrency=2, reserve=0
+        )
         self._take(result.complete, [error for _, error in result.failed], [value for _, value in result.done])
 
     async def do_plan(self, name, blocks):
