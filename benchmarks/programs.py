@@ -47,8 +47,17 @@ def generate(rng, depth=3):
 
 # With the number of blocks in each, where that is fixed.
 _COMPOUND = {
-    **{"nested": 1, "branch": 1, "scan": 1, "plan": 0, "tasks": 0, "semaphore": 0, "lock": 0, "queue": 1},
-    **{"catch": 2, "compensate": 1, "optional": 1},
+    "nested": 1,
+    "branch": 1,
+    "scan": 1,
+    "plan": 0,
+    "tasks": 0,
+    "semaphore": 0,
+    "lock": 0,
+    "queue": 1,
+    "catch": 2,
+    "compensate": 1,
+    "optional": 1,
 }
 
 
