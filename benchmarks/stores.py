@@ -7,13 +7,17 @@ import argparse
 import asyncio
 import dataclasses
 import resource
+import sqlite3
 import statistics
 import tempfile
 import time
 from collections import Counter
+from contextlib import closing
+
+import psycopg
 
 import agentguard as ag
-from agentguard.stores import Label, open_store
+from agentguard.stores import open_store
 from agentguard.stores.codec import KnownTypes, encode
 from benchmarks import durable
 from benchmarks.timing import alone, interleave, micros
@@ -36,16 +40,25 @@ def postgres(server):
     print(f"A durable step, 1 KB: {micros(ours)}, DBOS {micros(theirs)}, ratio {ours / theirs:.3f} (target 0.25)")
 
 
-def list_among(url, runs=100_000):
-    """Of each hundred runs, one is failed, one is parked and the rest are finished. A hundred parked ones are due."""
+# Of each hundred runs, one is failed, one is parked and the rest are finished. A hundred parked ones are due.
+RUNS = """
+    WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 99999)
+    INSERT INTO runs (run_id, expires, finished, updated_at, label, due)
+    SELECT 'order-' || n, 0, n % 100 >= 2, n, CASE n % 100 WHEN 0 THEN 'failed' WHEN 1 THEN 'waiting' ELSE '' END,
+        CASE WHEN n < 10000 AND n % 100 = 1 THEN 1.0 END
+    FROM numbers
+"""
+
+
+def list_among(url):
     store = open_store(url)
-    for number in range(runs):
-        lease = store.acquire(f"order-{number}", "benchmark", 600)
-        if number % 100 < 2:
-            store.label(
-                [(lease, Label("waiting", 0.0 if number < 10_000 else None) if number % 100 else Label("failed"))]
-            )
-        store.release(lease, finished=number % 100 >= 2)
+    store.release(store.acquire("first", "benchmark", 600), finished=True)
+    if url == SQLITE:
+        with closing(sqlite3.connect("store.db")) as connection, connection:
+            connection.execute(RUNS)
+    else:
+        with psycopg.connect(url.partition("?")[0], options="-c search_path=listing") as connection:
+            connection.execute(RUNS)
     results = {}
     for state, limit in [
         ("interrupted", None),
@@ -139,7 +152,7 @@ async def save_large():
         await load()
         grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory) * 1024
         ticking.cancel()
-    size = len(encode(rows, KnownTypes.of_types(Row)))
+    size = len(await asyncio.to_thread(encode, rows, KnownTypes.of_types(Row)))
     return f"{size / 1e6:.0f} MB, with {grown / size:.1f} times that in memory and the loop paused for {longest:.2f} s"
 
 

@@ -254,7 +254,7 @@ class Encoder:
         layout = instances.layout_of(cls)
         if layout is None:
             raise Unsupported(
-                "use built-in types, a dataclass or a pydantic model, or call "
+                "leave that part out, use built-in types, a dataclass or a pydantic model, or call "
                 f"register_type({cls.__name__}, encode=..., decode=...)"
             )
         return layout

@@ -1,7 +1,8 @@
 """Generic pydantic models, of which pydantic makes a class for each ``Box[int]`` that a program happens to meet.
 
 The process that loads a value may not have met that class, so it is stored as ``Box`` and a description of ``int``.
-A description is a class's name, or a list of the name of a generic type and its arguments' descriptions.
+A description is the name of a class or a type variable, or a list of the name of a generic type and the descriptions
+of its arguments.
 """
 
 import functools
@@ -28,7 +29,7 @@ def origin_of(cls: type) -> type:
 
 
 def describe_arguments(cls: type, known_types: KnownTypes | None) -> list[object] | None:
-    """``None`` if they could not be found again, as with a type variable."""
+    """``None`` if they could not be found again, as with a class that is not known."""
     try:
         return [_describe(argument, known_types) for argument in annotations.generic_parts(cls)[1]]
     except _Indescribable:
@@ -43,6 +44,13 @@ def with_arguments(origin: Any, described: list[Any] | None, known_types: KnownT
         return origin
 
 
+def _variable(name: str) -> object:
+    """OpenAI's parsed replies are made with a type variable for an argument."""
+    module, _, attribute = name.removeprefix("~").partition(":")
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
+    return found if isinstance(found, typing.TypeVar) else None
+
+
 def _describe(annotation: Any, known_types: KnownTypes | None) -> object:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if isinstance(annotation, type) and origin is None:
@@ -54,6 +62,8 @@ def _describe(annotation: Any, known_types: KnownTypes | None) -> object:
     if origin is not None:
         parts = typing.Union if origin is types.UnionType else origin, *arguments
         return [_describe(part, known_types) for part in parts]
+    if isinstance(annotation, typing.TypeVar) and _variable(name := f"~{annotation.__module__}:{annotation.__name__}"):
+        return name
     for name, simple in _SIMPLE.items():
         if (type(None) if annotation is None else annotation) is simple:
             return name
@@ -71,6 +81,8 @@ def _build(description: Any, known_types: KnownTypes | None) -> Any:
         return functools.reduce(operator.or_, arguments) if name == "|" else _build(name, known_types)[arguments]
     if description in _SIMPLE:
         return _SIMPLE[description]
+    if description.startswith("~") and (variable := _variable(description)):
+        return variable
     form = forms.BY_NAME.get(description)
     cls = getattr(sys.modules.get(form.module), form.name, None) if form else known.find(description, known_types)
     if cls is None:

@@ -13,7 +13,7 @@ from agentguard._budgets.context import NOTHING
 from agentguard._codec.encoding import encode
 from agentguard._codec.known import ANY_CLASS
 from agentguard._codec.seals import JOURNAL_VERSION, seal
-from agentguard._runs import inbox, leases, listener, records, retention, states
+from agentguard._runs import inbox, leases, listener, records, retention, selection
 from agentguard._runs.control import run_cancelled
 from agentguard._runs.inspection import find_run
 from agentguard._runs.records import Record
@@ -39,7 +39,7 @@ def list_runs(
     for each in wanted:
         if each not in STATES:
             raise ValueError(f"state must be one of {', '.join(STATES)}, not {each!r}")
-    return states.select(open_store(store), wanted, None if limit is None else checks.count("limit", limit))
+    return selection.select(open_store(store), wanted, None if limit is None else checks.count("limit", limit))
 
 
 def signal(run_id: str, name: str, value: object = None, *, store: str | Store | None = None) -> None:

@@ -1,4 +1,4 @@
-"""A run's state: what its ``CONTROL`` records mean, and how the state follows from them or from a store's label.
+"""A run's state: what its ``CONTROL`` records mean, and how the state follows from them.
 
 After its kind, a ``CONTROL`` record has a tag and then these fields:
 
@@ -14,23 +14,20 @@ After its kind, a ``CONTROL`` record has a tag and then these fields:
 """
 
 import time
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from datetime import datetime
-from functools import cache
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from agentguard._base.errors import CorruptData
 from agentguard._runs import inbox, records
 from agentguard._runs.records import Record
 from agentguard._runs.state import State
-from agentguard._runtime.owners import has_died
-from agentguard._stores.protocol import Label, RunEntry, RunIndex, Store
+from agentguard._stores.protocol import Label, RunEntry, Store
 
 STATES = ("running", "waiting", "interrupted", "incomplete", "failed", "unsettled", "cancelled", "finished")
 
 LIVE_WAITING, LIVE_UNSETTLED = "live waiting", "live unsettled"
-_WHILE_HELD = {"": "running", LIVE_WAITING: "waiting", LIVE_UNSETTLED: "unsettled"}
+WHILE_HELD = {"": "running", LIVE_WAITING: "waiting", LIVE_UNSETTLED: "unsettled"}
 """Labels that mean nothing once their owner is gone. Any other is a state, given as the run was left."""
 
 AFTER_SESSION = {
@@ -116,7 +113,7 @@ def parked_label(waits: Collection[WaitInfo]) -> Label:
     return Label("waiting", due, " ".join({inbox.digest(wait.name) for wait in waits if wait.name is not None}))
 
 
-def _has_come(label: Label, signalled: Collection[str]) -> bool:
+def has_come(label: Label, signalled: Collection[str]) -> bool:
     timely = label.due is not None and label.due <= time.time()
     return timely or (bool(signalled) and any(name in signalled for name in label.detail.split()))
 
@@ -150,88 +147,34 @@ class Story:
         if kind in (records.SETTLED, records.RERUN, records.RETRY, records.MATCH):
             self._amended = True
 
+    def label(self, *, live: bool) -> Label:
+        """The run's state, leaving aside what others have left for it."""
+        state, waits = self.state, self.steering.waiting.values()
+        if state.unsettled - state.interrupted.keys() if live else state.unsettled:
+            return Label("unsettled")
+        if live:
+            return Label("waiting" if waits and self.ending is None else "running")
+        if self.ending == "waiting":
+            return parked_label(waits)
+        return Label("interrupted" if self.ending is None or self._amended else AFTER_SESSION[self.ending])
+
     def standing(self, store: Store, entry: RunEntry) -> Standing:
         if entry.finished:
             return Standing("finished")
         if (why := inbox.cancellation(store, entry.run_id)) is not None:
             return Standing("cancelled", why)
-        state, waits = self.state, self.steering.waiting.values()
-        live = entry.owner is not None
-        if unknown := len(state.unsettled - state.interrupted.keys() if live else state.unsettled):
-            effects = "an effect" if unknown == 1 else f"{unknown:,} effects"
-            cause = f" ({self.steering.reason})" if self.steering.reason else ""
-            return Standing("unsettled", f"the outcome of {effects} is unknown{cause}")
-        if live and (self.ending is not None or not waits):
-            return Standing("running")
-        if live or self.ending == "waiting":
-            label = parked_label(waits)
-            if not live and _has_come(label, {inbox.parts(key)[1] for key in inbox.signal_keys(store, entry.run_id)}):
+        label, reason = self.label(live=entry.owner is not None), self.steering.reason
+        if label.name == "unsettled":
+            reason = "the outcome of an effect is unknown" + (f" ({reason})" if reason else "")
+        elif label.name == "waiting":
+            if has_come(label, {inbox.parts(key)[1] for key in inbox.signal_keys(store, entry.run_id)}):
                 return Standing("interrupted", "it was parked, and its signal or its time has come")
-            more = f", and {len(waits) - 3:,} more" if len(waits) > 3 else ""
-            return Standing("waiting", "; ".join(map(str, list(waits)[:3])) + more)
-        if self.ending is None:
-            return Standing("interrupted", "its process ended, or lost the store, in the middle of the run")
-        if self._amended:
-            return Standing("interrupted", "it was settled or retried, and can go on")
-        return Standing(AFTER_SESSION[self.ending], self.steering.reason)
-
-
-def select(store: Store, states: Collection[str], limit: int | None) -> list[RunEntry]:
-    """The runs in these states, the most recent first."""
-    if hasattr(store, "unfinished_runs"):
-        index = cast(RunIndex, store)
-        found = index.finished_runs(limit) if "finished" in states else []
-        if set(states) == {"finished"}:
-            return found
-        found += _Selection(store).among_labelled(index, states)
-    else:
-        entries = store.runs()
-        found = [replace(entry, state="finished") for entry in entries if entry.finished and "finished" in states]
-        if set(states) != {"finished"}:
-            found += _Selection(store).among([(entry, Label()) for entry in entries if not entry.finished], states)
-    return sorted(found, key=lambda entry: entry.updated_at, reverse=True)[:limit]
-
-
-class _Selection:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._labels_are_kept = False
-        self._has_died: Callable[[str], bool] = cache(has_died)
-        self._cancelled = {inbox.run_id_in(store, key) for key in store.blob_keys(inbox.CANCELLED)}
-        self._signalled: dict[str, set[str]] = {}
-
-    def among_labelled(self, index: RunIndex, states: Collection[str]) -> list[RunEntry]:
-        self._labels_are_kept = True
-        if "waiting" in states or "interrupted" in states:
-            for key in self._store.blob_keys(inbox.SIGNALS):
-                self._signalled.setdefault(inbox.run_id_in(self._store, key), set()).add(inbox.parts(key)[1])
-        labelled = index.unfinished_runs(labels=[*_WHILE_HELD, *states])
-        if "interrupted" in states and "waiting" not in states:
-            labelled += index.unfinished_runs(labels=["waiting"], due_by=time.time())
-            labelled += index.unfinished_runs(run_ids=self._signalled) if self._signalled else []
-        if "cancelled" in states and (others := self._cancelled - {entry.run_id for entry, _ in labelled}):
-            labelled += index.unfinished_runs(run_ids=others)
-        return self.among({entry.run_id: (entry, label) for entry, label in labelled}.values(), states)
-
-    def among(self, labelled: Iterable[tuple[RunEntry, Label]], states: Collection[str]) -> list[RunEntry]:
-        found = []
-        for entry, label in labelled:
-            owner = None if entry.owner is None or self._has_died(entry.owner) else entry.owner
-            if (state := self._state(entry, owner, label)) in states:
-                found.append(RunEntry(entry.run_id, False, entry.updated_at, owner, state))
-        return found
-
-    def _state(self, entry: RunEntry, owner: str | None, label: Label) -> str:
-        if entry.run_id in self._cancelled:
-            return "cancelled"
-        if label.name == "waiting" and _has_come(label, self._signalled.get(entry.run_id, ())):
-            return "interrupted"
-        if label.name not in _WHILE_HELD:
-            return label.name
-        if owner is not None and self._labels_are_kept:
-            return _WHILE_HELD[label.name]
-        try:
-            story = Story(records.read(self._store, entry.run_id))
-        except CorruptData:
-            return "failed"  # One damaged run must not hide the others. Inspecting it tells more.
-        return story.standing(self._store, replace(entry, owner=owner)).state
+            waits = list(self.steering.waiting.values())
+            reason = "; ".join(map(str, waits[:3])) + (f", and {len(waits) - 3:,} more" if len(waits) > 3 else "")
+        elif label.name == "running":
+            reason = None
+        elif self.ending is None:
+            reason = "its process ended, or lost the store, in the middle of the run"
+        elif self._amended:
+            reason = "it was settled or retried, and can go on"
+        return Standing(label.name, reason)

@@ -40,7 +40,7 @@ class RunEntry:
         finished: Whether it was last released as finished.
         updated_at: The Unix time of the last acquire or release.
         owner: The holder of a lease that has not run out.
-        state: One of ``agentguard.runs.STATES``. ``list_runs`` fills it in, so a store may leave it empty.
+        state: One of ``agentguard.runs.STATES``. ``list_runs`` fills it in, and a store leaves it empty.
     """
 
     run_id: str
@@ -241,8 +241,8 @@ class RunIndex(Protocol):
             due_by: The label has a ``due`` time, no later than this.
         """
 
-    def finished_runs(self, limit: int | None) -> list[RunEntry]:
-        """List the finished runs, the most recent first, each with the state ``"finished"``.
+    def finished_runs(self, limit: int | None) -> list[tuple[str, float]]:
+        """List the id and ``updated_at`` of the finished runs, the most recent first.
 
         Args:
             limit: The most to list, or ``None`` for all.

@@ -294,8 +294,9 @@ class _Optional:
             index.unfinished_runs(labels=["x", "y"], due_by=5.0),
         ]
         assert [sorted(entry.run_id for entry, _ in found) for found in selections] == [["a", "b"], [], ["c"], ["a"]]
-        assert [entry.run_id for entry in index.finished_runs(None)] == ["newer", "older"]
-        assert [(entry.run_id, entry.state) for entry in index.finished_runs(1)] == [("newer", "finished")]
+        times = {entry.run_id: entry.updated_at for entry in store.runs()}
+        assert index.finished_runs(None) == [("newer", times["newer"]), ("older", times["older"])]
+        assert index.finished_runs(1) == [("newer", times["newer"])]
 
 
 class StoreConformance(_Leases, _Journals, _Blobs, _Optional):

@@ -207,11 +207,10 @@ class PostgresStore:
         statement = f"SELECT {_ENTRY}, label, due, detail FROM {{schema}}.runs WHERE NOT finished{''.join(given)}"
         return [(RunEntry(*row[:4]), Label(*row[4:])) for row in self._server.read(statement, list(given.values()))]
 
-    def finished_runs(self, limit: int | None) -> list[RunEntry]:
-        rows = self._server.read(
+    def finished_runs(self, limit: int | None) -> list[tuple[str, float]]:
+        return self._server.read(
             "SELECT run_id, updated_at FROM {schema}.runs WHERE finished ORDER BY updated_at DESC LIMIT %s", (limit,)
         )
-        return [RunEntry(run_id, True, updated_at, None, "finished") for run_id, updated_at in rows]
 
     def put_blob(self, key: str, data: bytes, *, if_absent: bool = False) -> bool:
         otherwise = "NOTHING" if if_absent else "UPDATE SET data = excluded.data"

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from agentguard.stores import (
@@ -138,9 +137,9 @@ class RedisStore:
             and (due_by is None or (label.due is not None and label.due <= due_by))
         ]
 
-    def finished_runs(self, limit: int | None) -> list[RunEntry]:
+    def finished_runs(self, limit: int | None) -> list[tuple[str, float]]:
         listed = self._entries(self._scored("(+inf", "-inf", -1 if limit is None else limit))
-        return [replace(entry, state="finished") for entry, _ in listed if entry.finished]
+        return [(entry.run_id, entry.updated_at) for entry, _ in listed if entry.finished]
 
     def _scored(self, high: str, low: str, limit: int = -1) -> list[str]:
         names = self._server.call(lambda client: client.zrevrangebyscore(self._run_index, high, low, 0, limit))

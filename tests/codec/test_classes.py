@@ -7,7 +7,12 @@ import textwrap
 import types
 from pathlib import Path
 
+import httpx2
+import openai
+import pydantic
 import pytest
+from openai.types.chat import ParsedChatCompletion
+from openai.types.responses import ParsedResponse
 
 from agentguard import CheckpointError
 from agentguard.stores.codec import KnownTypes, decode, encode, fingerprint
@@ -263,6 +268,7 @@ BOX = "class Box(pydantic.BaseModel, Generic[T]):\n  item: T\n"
         "Box[dict[str, Item | None]](item={'a': None})",
         "Box[tuple[Literal['a', 1], ...]](item=('a',))",
         "Box[Box[str]](item=Box[str](item='a'))",
+        "Box[list[T]](item=[1])",
         "Box(item=1)",
     ],
 )
@@ -275,12 +281,32 @@ def test_a_generic_model_comes_back_with_its_arguments_in_a_process_that_has_not
     assert (type(loaded), loaded) == (type(expected), expected)
 
 
-def test_a_generic_model_of_a_type_variable_comes_back_equal(program_of):
-    source = BOX, "U = TypeVar('U')\ndef step() -> Box[int]: ..."
+def test_a_generic_model_of_an_unknown_class_comes_back_equal(program_of):
+    source = ITEM, BOX, "def step() -> Box[int]: ..."
     old = program_of(*source)
-    data = encode(old.Box[old.U](item=1), KnownTypes.of(old.step))
+    data = encode(old.Box[old.Item | None](item=None), KnownTypes.of(old.step))
     new = program_of(*source)
-    assert decode(data, KnownTypes.of(new.step)) == new.Box[new.U](item=1)
+    assert decode(data, KnownTypes.of(new.step)) == new.Box[new.Item | None](item=None)
+
+
+def test_openais_parsed_replies_come_back_as_they_were():
+    class Verdict(pydantic.BaseModel):
+        score: int
+
+    def serve(request):
+        text = '{"score": 3}'
+        choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": text}}
+        message = {"type": "message", "content": [{"type": "output_text", "text": text}]}
+        return httpx2.Response(200, json={"choices": [choice]} if "chat" in request.url.path else {"output": [message]})
+
+    http = httpx2.Client(transport=httpx2.MockTransport(serve))
+    client = openai.OpenAI(api_key="none", base_url="http://127.0.0.1:9", http_client=http)
+    chat = client.chat.completions.parse(model="m", messages=[], response_format=Verdict)
+    response = client.responses.parse(model="m", input="Judge.", text_format=Verdict)
+    known = KnownTypes.of_types(ParsedChatCompletion[Verdict], ParsedResponse[Verdict])
+    loaded = decode(encode([chat, response], known), known)
+    assert (loaded, list(map(type, loaded))) == ([chat, response], [type(chat), type(response)])
+    assert loaded[0].choices[0].message.parsed == loaded[1].output_parsed == Verdict(score=3)
 
 
 def test_a_class_is_fingerprinted_by_name_unless_a_function_made_it(program_of):

@@ -144,10 +144,9 @@ class SQLiteStore(Blobs):
             for run_id, _, updated_at, owner, *label in self._database.query(statement, (time.time(), *given.values()))
         ]
 
-    def finished_runs(self, limit: int | None) -> list[RunEntry]:
+    def finished_runs(self, limit: int | None) -> list[tuple[str, float]]:
         statement = "SELECT run_id, updated_at FROM runs WHERE finished ORDER BY updated_at DESC LIMIT ?"
-        rows = self._database.query(statement, (-1 if limit is None else limit,))
-        return [RunEntry(run_id, True, updated_at, None, "finished") for run_id, updated_at in rows]
+        return self._database.query(statement, (-1 if limit is None else limit,))
 
     def shared_limits(self) -> SharedLimits:
         return SQLiteLimits(self._database)
