@@ -11,7 +11,7 @@ from agentguard._http.metering import Metering
 from agentguard._telemetry.spans import request_headers
 
 
-class Exchange:
+class HttpExchange:
     """A subclass for each client library says how its errors are raised."""
 
     metering: Metering | None = None
@@ -53,7 +53,7 @@ class Body:
     scope: Scope | None = None
     wants_beats = False
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: HttpExchange) -> None:
         self.exchange = exchange
 
     def prepare(self, scope: Scope) -> None:

@@ -9,7 +9,7 @@ from agentguard._budgets.api import beat
 from agentguard._budgets.blocking import capped_timeout, expired_scope
 from agentguard._budgets.blocking_loop import drive
 from agentguard._budgets.scope import Scope
-from agentguard._http.exchange import BlockingBody, Exchange
+from agentguard._http.exchange import BlockingBody, HttpExchange
 from agentguard._http.headers import TrustedHosts
 from agentguard._http.metering import Metering
 from agentguard._http.network import Proxy
@@ -34,7 +34,7 @@ def guard_session(session: Any) -> TrustedHosts:
     return picker.trusted
 
 
-class _RequestsExchange(Exchange):
+class _RequestsExchange(HttpExchange):
     def fail(self, error: BaseException, scope: Scope | None) -> None:
         if self.metering is not None:
             self.metering.fail(error)
@@ -74,7 +74,7 @@ class _GuardedAdapter(Proxy):
         _ResponseBody(response, exchange)
         return response
 
-    def _get_ready(self, request: Any, exchange: Exchange, scope: Scope) -> Any:
+    def _get_ready(self, request: Any, exchange: HttpExchange, scope: Scope) -> Any:
         url = urlsplit(request.url)
         if request.method == "POST":
             content = request.body.encode() if isinstance(request.body, str) else request.body
@@ -96,7 +96,7 @@ class _GuardedAdapter(Proxy):
 class _ResponseBody(BlockingBody):
     """Stands in for ``iter_content``, through which ``content``, ``text``, ``json`` and ``iter_lines`` all read."""
 
-    def __init__(self, response: Any, exchange: Exchange) -> None:
+    def __init__(self, response: Any, exchange: HttpExchange) -> None:
         super().__init__(exchange)
         self._response = response
         response.iter_content, response.close = self.iter_content, self.close

@@ -14,7 +14,7 @@ from agentguard._budgets.blocking import capped_timeout, expired_scope, wait_unt
 from agentguard._budgets.blocking_loop import drive
 from agentguard._budgets.scope import Scope, current, current_scope, internal_scope
 from agentguard._http import llm_sdks
-from agentguard._http.exchange import BlockingBody, Body, Exchange
+from agentguard._http.exchange import BlockingBody, Body, HttpExchange
 from agentguard._http.headers import TrustedHosts
 from agentguard._http.httpcore_patches import adopt_pools
 from agentguard._http.metering import Metering
@@ -34,7 +34,7 @@ class _Transport(Proxy):
         self.pools = list(adopt_pools(inner))
 
 
-class _HttpxExchange(Exchange):
+class _HttpxExchange(HttpExchange):
     def __init__(self, request: Any, transport: _Transport) -> None:
         super().__init__()
         self.request, self._transport, self._library = request, transport, transport.library
@@ -154,7 +154,7 @@ class SyncTransport(_Transport):
 
 
 class SyncBody(BlockingBody):
-    def __init__(self, inner: Any, exchange: Exchange) -> None:
+    def __init__(self, inner: Any, exchange: HttpExchange) -> None:
         super().__init__(exchange)
         self.inner = inner
 

@@ -24,7 +24,7 @@ from agentguard._budgets.meters import (
 )
 from agentguard._budgets.scope import Scope
 from agentguard._runtime.loop import native_loop
-from agentguard._spend.claims import Claim
+from agentguard._spend.claims import SpendClaim
 from agentguard._spend.tab import Tab, exceeded, lock
 
 
@@ -51,7 +51,7 @@ def spend(*, tokens: int | None = None, dollars: float | None = None) -> None:
     drive(claim.tab.commit())
 
 
-class _ChargeClaim(Claim[None]):
+class _ChargeClaim(SpendClaim[None]):
     is_party = False
 
     def __init__(self, amount: Spend) -> None:
@@ -110,7 +110,7 @@ _spenders: set[str] = set()
 """The names of remote work that has reported spending something."""
 
 
-class Loan(Claim[None]):
+class Loan(SpendClaim[None]):
     """A share of the caps that is held while another service works. See ``lend_spend``.
 
     Attributes:

@@ -27,7 +27,7 @@ class MustWait(Exception):
         self.cap = cap
 
 
-class Claim(Generic[T]):
+class SpendClaim(Generic[T]):
     """A subclass says in ``take`` what it needs. ``granted`` asks until that is decided."""
 
     is_party = True

@@ -11,7 +11,7 @@ from agentguard._base.error_facts import attribute, causes, class_names, http_st
 from agentguard._base.errors import SpendExceeded, leaves
 from agentguard._base.logs import log_once
 from agentguard._budgets.meters import NONE, UNITS, Change, Meter, Spend, larger, smaller, unit_over
-from agentguard._spend.claims import Claim, MustWait
+from agentguard._spend.claims import MustWait, SpendClaim
 from agentguard._spend.models import ModelRequest, output_ceiling, output_floor
 from agentguard._spend.prices import Price
 from agentguard._spend.tab import Tab, exceeded, lock, title
@@ -185,7 +185,7 @@ def count_only(request: ModelRequest, tab: Tab) -> Hold:
     return Hold(request, Price(request), tab, ())
 
 
-class RequestClaim(Claim[Hold]):
+class RequestClaim(SpendClaim[Hold]):
     def __init__(
         self, request: ModelRequest, last_turn: LastTurn | None = None, final: bool = False, patience: float = inf
     ) -> None:
@@ -281,7 +281,7 @@ class RequestClaim(Claim[Hold]):
         return hold
 
 
-class _FitClaim(Claim[int]):
+class _FitClaim(SpendClaim[int]):
     is_party = False
 
     def __init__(self, request: ModelRequest, last: LastTurn, patience: float) -> None:

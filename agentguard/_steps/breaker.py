@@ -8,7 +8,7 @@ from agentguard._base.checks import Seconds
 from agentguard._base.errors import BreakerOpen
 from agentguard._runtime.loop import find_loop
 from agentguard._telemetry.events import BreakerChanged, emit
-from agentguard._telemetry.origins import Origin
+from agentguard._telemetry.origins import EventOrigin
 
 
 def shared_clock() -> Callable[[], float]:
@@ -40,7 +40,7 @@ class Breaker:
         """Whether calls are being refused."""
         return self._streak >= self.failures
 
-    def admit(self, name: str, _: object = None) -> None:
+    def admit(self, name: str) -> None:
         """Let a call of the step ``name`` go ahead, or raise ``BreakerOpen``."""
         if not self.is_open:
             return
@@ -54,16 +54,16 @@ class Breaker:
     def _hold_until_probe(self, clock: Callable[[], float]) -> None:
         self._clock, self._next_probe = clock, clock() + self.recovery
 
-    def answered(self, path: str, origin: Origin | None = None) -> None:
+    def answered(self, path: str, origin: EventOrigin | None = None) -> None:
         """Note that the call at ``path`` got an answer."""
         if self.is_open:
             emit(BreakerChanged(path, open=False), origin)
         self._streak = 0
 
-    def failed(self, path: str, origin: Origin | None = None) -> None:
+    def failed(self, path: str, origin: EventOrigin | None = None) -> None:
         """Note that the call at ``path`` got no answer."""
         self._streak += 1
         if self.is_open:
             self._hold_until_probe(shared_clock())
         if self._streak == self.failures:
-            emit(BreakerChanged(path, open=True), None if callable(origin) else origin)
+            emit(BreakerChanged(path, open=True), origin)

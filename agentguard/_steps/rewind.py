@@ -4,8 +4,8 @@ import inspect
 import io
 import itertools
 import operator
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import AsyncIterator, Callable, Collection, Generator, Iterator, Mapping
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 _DEPTH = 4
@@ -59,7 +59,10 @@ def _collect(value: Any, depth: int, restorers: list[Restore]) -> None:
     if shape == "stream":
         if (restore := _mark(value)) is not None:
             restorers.append(restore)
-    elif shape != "other" and depth:
+    elif shape == "other":
+        if depth == _DEPTH and kind not in _SCALARS:
+            _collect_fields(value, restorers)
+    elif depth:
         items: Collection[object] = value.values() if shape == "mapping" else value
         before = len(restorers)
         for position, item in enumerate(items):
@@ -69,10 +72,38 @@ def _collect(value: Any, depth: int, restorers: list[Restore]) -> None:
                 _collect(item, depth - 1, restorers)
 
 
+def _collect_fields(argument: object, restorers: list[Restore]) -> None:
+    """Other calls may share an object's file, so it is never moved: once it has been read, there is no retry."""
+    fields = getattr(argument, "__dict__", None)
+    for field in list(fields.values()) if type(fields) is dict else ():
+        kind: type = type(field)
+        if kind in _SCALARS or _shape(kind) != "stream":
+            continue
+        # A generator that has already started is a source for many calls.
+        if inspect.isgenerator(field) and _is_unstarted(field):
+            restorers.append(partial(_is_unstarted, field))
+        elif isinstance(field, io.IOBase) and (position := _position(field)) is not None and field.readable():
+            restorers.append(partial(_is_at, field, position))
+
+
+def _is_unstarted(generator: Generator[object, object, object]) -> bool:
+    return inspect.getgeneratorstate(generator) == inspect.GEN_CREATED
+
+
+def _position(file: io.IOBase) -> int | None:
+    try:
+        return file.tell()
+    except (OSError, ValueError):
+        return None
+
+
+def _is_at(file: io.IOBase, position: int) -> bool:
+    return _position(file) == position
+
+
 def _mark(stream: Any) -> Restore | None:
     if inspect.isgenerator(stream):
-        unstarted = inspect.getgeneratorstate(stream) == inspect.GEN_CREATED
-        return lambda: unstarted and inspect.getgeneratorstate(stream) == inspect.GEN_CREATED
+        return partial(_is_unstarted, stream)
     if isinstance(stream, itertools.count | itertools.cycle | itertools.repeat):
         return None  # A source of ids or of turns, which never runs dry.
     if hasattr(stream, "__length_hint__"):

@@ -10,7 +10,7 @@ from agentguard._base import checks
 from agentguard._base.errors import Reason
 from agentguard._base.logs import describe, log
 from agentguard._telemetry import metrics, spans
-from agentguard._telemetry.origins import Origin, current_origin
+from agentguard._telemetry.origins import EventOrigin, current_origin
 
 
 @dataclass(frozen=True, slots=True)
@@ -228,7 +228,7 @@ def subscribe(callback: Callable[[Event], object]) -> Subscription:
     return subscription
 
 
-def emit(event: Event, origin: Origin | None = None) -> None:
+def emit(event: Event, origin: EventOrigin | None = None) -> None:
     """``origin`` is the call that it concerns, where that is not the one the caller is in."""
     if (origin := origin or current_origin()) is not None:
         run_id, tenant = origin.identify()

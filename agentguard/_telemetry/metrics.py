@@ -23,7 +23,7 @@ _COUNTERS = {
 }
 
 
-class WatchedPool(Protocol):
+class GaugedPool(Protocol):
     @property
     def name(self) -> str: ...
     @property
@@ -36,7 +36,7 @@ class WatchedPool(Protocol):
 
 strays: set[Any] = set()
 """The threads that are still running a plain step whose caller has gone."""
-pools: "weakref.WeakSet[WatchedPool]" = weakref.WeakSet()
+pools: "weakref.WeakSet[GaugedPool]" = weakref.WeakSet()
 """Read whenever metrics are collected."""
 
 
@@ -76,7 +76,7 @@ class Instruments:
             yield _api.Observation(total, {names.POOL: name})
 
 
-def _snapshot(watched: Iterable[WatchedPool]) -> list[WatchedPool]:
+def _snapshot(watched: Iterable[GaugedPool]) -> list[GaugedPool]:
     try:
         return list(watched)
     except RuntimeError:  # Another thread made a pool meanwhile.

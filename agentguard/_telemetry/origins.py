@@ -4,17 +4,17 @@ from collections.abc import Callable
 from typing import Protocol
 
 
-class Origin(Protocol):
+class EventOrigin(Protocol):
     def identify(self) -> tuple[str | None, str | None]:
         """Its run id and its tenant."""
 
 
-_readers: list[Callable[[], Origin | None]] = []
+_readers: list[Callable[[], EventOrigin | None]] = []
 
 
-def find_origins_with(reader: Callable[[], Origin | None]) -> None:
+def find_origins_with(reader: Callable[[], EventOrigin | None]) -> None:
     _readers[:] = [reader]
 
 
-def current_origin() -> Origin | None:
+def current_origin() -> EventOrigin | None:
     return _readers[0]() if _readers else None

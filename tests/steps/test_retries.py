@@ -49,7 +49,7 @@ def test_waits_double_with_jitter(backend, events):
         (httpx.UnsupportedProtocol(""), 1),
         (ValueError(), 1),
         (FileNotFoundError(), 1),
-        (TimeoutError(), 1),
+        (TimeoutError(), 2),
     ],
 )
 @virtual
