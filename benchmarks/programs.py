@@ -9,6 +9,7 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import itertools
 import random
 import uuid
@@ -26,7 +27,7 @@ _world = contextvars.ContextVar("world")
 _owner = contextvars.ContextVar("owner")
 
 
-def generate(rng, depth=3):
+def generate(rng):
     """A list of (kind, number, parts...)."""
     numbers = itertools.count()
 
@@ -35,14 +36,14 @@ def generate(rng, depth=3):
 
     def statement(depth):
         kinds = ["read", "read", "write", "write", "same read", "same write", "pause", "stream", "fallback", "retry"]
-        if depth and rng.random() < 0.6:
+        if depth and rng.random() < 0.45:
             kinds = list(_COMPOUND)
         kind, number = rng.choice(kinds), next(numbers)
         if kind not in _COMPOUND:
             return kind, number, rng.choice(PAUSES)
         return kind, number, [block(depth - 1) for _ in range(_COMPOUND[kind] or rng.randint(2, 3))]
 
-    return block(depth) + block(depth)
+    return block(rng.randint(1, 3)) + block(1)
 
 
 # With the number of blocks in each, where that is fixed.
@@ -58,6 +59,10 @@ _COMPOUND = {
     "catch": 2,
     "compensate": 1,
     "optional": 1,
+    "give up": 1,
+    "first come": 0,
+    "impatient": 1,
+    "fail together": 0,
 }
 
 
@@ -266,6 +271,51 @@ class Task:
             await task.run([each for each in blocks[0] if not _holds(each, ("scan", "plan"))])
         self.known += task.known
 
+    async def do_impatient(self, name, blocks):
+        task = self.child(name.rpartition("#")[2], may_write=False, may_fail=False)
+        with anyio.move_on_after(0.5):
+            await task.do_read(name, None)
+        self.known += task.known
+        await self.run(blocks[0])
+
+    async def do_give_up(self, name, blocks):
+        inner = self.child(name.rpartition("#")[2], believed={}, may_fail=False)
+
+        async def work():
+            await inner.run(blocks[0])
+            try:
+                await read(name, (), True)
+            except ConnectionError as error:
+                await inner.write(name + " undo", ())
+                raise Undone(inner.believed) from error
+            return inner.known, inner.believed
+
+        try:
+            self.believed.update((await nested(name, work))[1])
+        except Undone as undone:
+            self.believed.update(undone.believed)
+
+    async def do_first_come(self, name, blocks):
+        async def one(place):
+            self.known.append(await read(f"{name}.{place}", (), False))
+
+        await _all([(one, place) for place in range(len(blocks))])
+
+    async def do_fail_together(self, name, blocks):
+        async def one(place):
+            self.known.append(await read(f"{name}.{place}", (), True))
+
+        try:
+            await _all([(one, place) for place in range(len(blocks))])
+        except ConnectionError:
+            self.known.append("failed")
+
+
+class Undone(Exception):
+    def __init__(self, believed):
+        super().__init__("undone")
+        self.believed = believed
+
 
 class Incomplete(Exception):
     """The program gives up, and is entered again."""
@@ -297,8 +347,8 @@ async def _all(calls):
         async with anyio.create_task_group() as group:
             for call in calls:
                 group.start_soon(*call)
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+    except BaseExceptionGroup as errors:
+        raise next((each for each in errors.exceptions if isinstance(each, Exception)), errors) from None
 
 
 class _Mortal:
@@ -315,9 +365,13 @@ class _Mortal:
         return [None] * len(appends) if self.is_dead else self._store.append(appends)
 
 
+@functools.cache
+def _store():
+    return _Mortal(open_store("memory://programs"))
+
+
 def _session(program, world, store, run_id, backend):
     """Returns what the program believes, or the error that it ended in, or None if it crashed."""
-    mortal = _Mortal(store)
 
     async def main():
         _world.set(world)
@@ -326,18 +380,18 @@ def _session(program, world, store, run_id, backend):
 
             def crash():
                 nonlocal made_before
-                mortal.is_dead, made_before = True, dict(world.made)
+                store.is_dead, made_before = True, dict(world.made)
                 life.cancel()
 
             world.crash = crash
             try:
-                async with ag.resumable(run_id, store=mortal):
+                async with ag.resumable(run_id, store=store):
                     task = Task("", {}, may_fail=True)
                     await task.run(program)
-                if not mortal.is_dead:
+                if not store.is_dead:
                     return task.believed
             except (ConnectionError, Incomplete, ag.AgentGuardError) as error:
-                if not mortal.is_dead:
+                if not store.is_dead:
                     return error
         world.made = made_before
         return None
@@ -351,16 +405,17 @@ def trial(seed, backend="asyncio"):
     """Crash one program three times and then let it finish. Returns "right", "refused" or "wrong", and the detail."""
     rng = random.Random(seed)
     program, world, run_id = generate(rng), World(rng), uuid.uuid4().hex
-    store = open_store("memory://programs")
+    store = _store()
     try:
         for session in range(CRASHES + 4):
             world.events, world.crash_at = 0, rng.randint(1, 16) if session < CRASHES else None
             world.failure_rate = 0.3 if session <= CRASHES else 0.0
             outcome = _session(program, world, store, run_id, backend)
+            store.is_dead = False
             if isinstance(outcome, ag.AgentGuardError) and not isinstance(outcome, ag.OutcomeUnknown):
                 return "refused", str(outcome)
             if isinstance(outcome, dict) and outcome != world.made:
-                return "wrong", f"it believes {outcome}, and made {world.made}"
+                return "wrong", f"it believes and made differ in {outcome.items() ^ world.made.items()}"
             if isinstance(outcome, dict) and session > CRASHES:
                 return "right", ""
             _settle(world, store, run_id)

@@ -4,7 +4,7 @@ from collections.abc import Container
 from heapq import heappop, heappush
 
 from agentguard._runs.matching import GRACE, SavedCalls, polls
-from agentguard._runs.records import OVERLAPPED, Labels, Place
+from agentguard._runs.records import ASIDE, OVERLAPPED, Labels, Place
 from agentguard._runtime.loop import Flag, Loop
 
 _QUIET_TURNS = 4
@@ -31,7 +31,7 @@ class Order:
         self._positions[key] = len(self._ended)
         self._ended.append(key)
         self._followed.add(place.after)
-        if place.flags & OVERLAPPED and key in self._finished:
+        if place.flags & (OVERLAPPED | ASIDE) and key in self._finished:
             self._ranks[key] = len(self._ranks)
 
     def goes_at_once(self, key: bytes) -> bool:
