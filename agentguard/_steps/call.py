@@ -166,7 +166,7 @@ def _first_attempt(attempt: Attempt) -> Awaitable[Any]:
         raise journaled.outcome_unknown()
     if spec.breaker is not None:
         spec.breaker.admit(spec.name)
-    if spec.may_start_over and (marks := mark_streams(attempt.args, attempt.kwargs)) is not None:
+    if spec.may_start_over and (marks := mark_streams(attempt.args + spec.bound, attempt.kwargs)) is not None:
         attempt.streams = marks
     if journaled is not None or spec.is_predicted or settings.history:
         import agentguard._steps.admission as admission

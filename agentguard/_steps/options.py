@@ -103,6 +103,8 @@ class Spec:
             raise TypeError("a plain generator cannot be a step: make it an async generator, or return a list")
 
         inner = unwrap_partial(function)
+        self.bound = (*function.args, *function.keywords.values()) if isinstance(function, functools.partial) else ()
+        """The arguments that a partial adds."""
         self.name: str = self._given("name", checks.text) or getattr(inner, "__name__", type(inner).__name__)
         self.origin = "" if options.get("name") else origin_of(inner)
         timeout = options.get("timeout")
