@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar, Token
 from math import inf
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 import anyio
 
-from agentguard._base.error_facts import causes
-from agentguard._base.errors import BudgetExceeded, Reason, SpendExceeded, leaves
+from agentguard._base.error_facts import out_of_money
+from agentguard._base.errors import BudgetExceeded, Reason, leaves
 from agentguard._budgets import reports, timings, watchdog
 from agentguard._budgets.context import CallContext
 from agentguard._budgets.meters import NONE, Meter, Spend, SpendBook, caps_among
@@ -23,6 +23,7 @@ from agentguard._runtime import thread_pools
 from agentguard._runtime.loop import Interrupted, Loop, Timer, find_loop
 from agentguard._telemetry import spans
 from agentguard._telemetry.events import Degraded, Overrun, Slow, Timeout, emit
+from agentguard._telemetry.origins import find_origins_with
 
 current: ContextVar["Scope | None"] = ContextVar("agentguard.budget")
 # The scope that started this process, if any: the parent of those that have no other.
@@ -40,6 +41,9 @@ _MISUSE = (
 def current_scope() -> "Scope | None":
     """The innermost scope, if there is one."""
     return current.get(inherited[0])
+
+
+find_origins_with(lambda: None if (scope := current_scope()) is None else scope.call)
 
 
 class Scope:
@@ -64,10 +68,6 @@ class Scope:
     reschedulable = False
     """Whether its deadline, or one that it inherits, may change after entry."""
     call: CallContext | None = None
-    lane: Any = None
-    """Set on the scopes between a scan and the steps that it calls."""
-    calls: object = None
-    """What the enclosing run keeps of the calls made inside, to replay this scope's expiry."""
     partial: object = None
     progress: Progress | None = None
     meter: Meter | None = None
@@ -198,8 +198,6 @@ class Scope:
         if parent is not None:
             if self.call is None:
                 self.call = parent.call
-                if parent.lane is not None and self.lane is None:
-                    self.lane = parent.lane
             if loop is None:
                 self.now = parent.now
             if self.detached:
@@ -326,7 +324,7 @@ class Scope:
         assert self.started is not None
         due = self.started + limit.slow_at
         if self.now() >= due:
-            emit(Slow(self.path, self.elapsed, limit.p95, self.limit))
+            emit(Slow(self.path, self.elapsed, limit.p95, self.limit), self.call)
         elif due != inf:
             self._slow_timer = loop.call_at(due, lambda: self._watch_slow(loop, limit))
 
@@ -436,7 +434,7 @@ class Scope:
             lender = lender.parent
         self.give_back()
         self.parent, self._path = lender, None
-        self.call, self.lane = (lender.call, lender.lane) if lender else (None, None)
+        self.call = lender.call if lender else None
         if lender is not None:
             self._skew = 0.0 if lender.now == self.now else self.now() - lender.now()
             if lender._loans is None:
@@ -534,7 +532,7 @@ class Scope:
         else:
             self.outcome, self.cut_by = "cancelled", blamed
         self._close(left)
-        if self.optional and not self.internal and _is_out_of_money(left):
+        if self.optional and not self.internal and out_of_money(left):
             self._report_skipped(left)
             return True
         if left is not error:
@@ -577,7 +575,7 @@ class Scope:
         if self.ended - max(self.deadline, self.started) > NOTICEABLY_LATE:
             self._report_overrun()
         if not self.internal:
-            emit(Timeout(error.path, error.reason, error.limit, error.elapsed))
+            emit(Timeout(error.path, error.reason, error.limit, error.elapsed), self.call)
             if self.calls is not None and self.call is not None and self.call.run is not None:
                 self.call.run.expired(self, error)
             if self.optional:
@@ -593,7 +591,7 @@ class Scope:
     def _report_skipped(self, error: BaseException) -> None:
         if self.call is not None:
             self.call.degrade()
-        emit(Degraded(self.path, "skipped", error))
+        emit(Degraded(self.path, "skipped", error), self.call)
 
     def _report_overrun(self) -> None:
         """Report the innermost scope that is late, which names the culprit, and not again for those around it."""
@@ -603,7 +601,7 @@ class Scope:
         for outer in self.lineage():
             if outer.loop is self.loop and outer.now() >= outer.deadline:
                 outer.overran = True
-        emit(Overrun(self.path, self.ended - self.deadline))
+        emit(Overrun(self.path, self.ended - self.deadline), self.call)
 
     def _close(self, error: BaseException | None = None) -> None:
         parent = self.parent
@@ -690,10 +688,6 @@ def work_inside(outer: Scope | None, task: str) -> Work:
         return Work(task)
     call = outer.call or CallContext
     return Work(task, outer.path, call.store, call.run_id)
-
-
-def _is_out_of_money(error: BaseException) -> bool:
-    return all(any(isinstance(link, SpendExceeded) for link in causes(leaf)) for leaf in leaves(error))
 
 
 def nobody_asked_for(error: BaseException | None) -> bool:

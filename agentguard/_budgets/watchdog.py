@@ -51,7 +51,7 @@ class _Watch:
         self.suspect = suspect
         frame = sys._current_frames().get(self.loop.thread)
         if suspect is not None and frame is not None and self.ticks == BLOCKED_TICKS:
-            emit(LoopBlocked(suspect.path, seconds, f"{frame.f_code.co_filename}:{frame.f_lineno}"))
+            emit(LoopBlocked(suspect.path, seconds, f"{frame.f_code.co_filename}:{frame.f_lineno}"), suspect.call)
 
     def look_for_stubborn(self) -> None:
         now = self.loop.now()
@@ -63,7 +63,7 @@ class _Watch:
             # Seen twice with the loop turning in between, so it has had its chance to leave.
             self.overdue[budget] = sightings = self.overdue.get(budget, 0) + 1
             if sightings == 2:
-                emit(Overrun(budget.path, now - budget.deadline, still_running=True))
+                emit(Overrun(budget.path, now - budget.deadline, still_running=True), budget.call)
 
 
 _lock = threading.Lock()
