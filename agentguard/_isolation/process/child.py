@@ -6,13 +6,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import psutil
 
-from agentguard._isolation.process.environment import lasting_folder, native, remove_folder
+from agentguard._isolation.process.environment import Variables, lasting_folder, native, remove_folder
+from agentguard._isolation.process.spawning import Process
 from agentguard._isolation.process.tree import MARKS, WATCHER, Tree, end_trees, forget_trees, roots
 from agentguard._isolation.process.watcher import WITHDRAWN
 from agentguard._runtime.loop import Loop
@@ -99,10 +100,18 @@ class _Watcher:
 _watcher = _Watcher()
 
 
-class Child:
+P = TypeVar("P", bound=Process, covariant=True)
+
+
+def popen(command: str | list[str], variables: Variables, **options: Any) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(command, env=variables, shell=isinstance(command, str), **_APART, **options)
+
+
+class Child(Generic[P]):
     """A process, all that it starts, and perhaps a folder, which it makes and which goes with it."""
 
-    def __init__(self, command: Any, env: Mapping[Any, Any], *, folder: str = "", **options: Any) -> None:
+    def __init__(self, start: Callable[[Variables], P], variables: Variables, *, folder: str = "") -> None:
+        """``start`` starts the process, in a session of its own, with the environment that it is given."""
         self.folder = folder
         self.tree = tree = Tree(os.urandom(8).hex(), time.time())
         self.marks = {native(MARKS): native(f"{os.environ.get(MARKS, '')} {tree.mark}".lstrip())}
@@ -111,7 +120,7 @@ class Child:
         try:
             if folder:
                 os.mkdir(folder, 0o700)
-            self.process = subprocess.Popen(command, env={**env, **self.marks}, **_APART, **options)
+            self.process = start(variables | self.marks)
         except BaseException:
             self.release()
             raise

@@ -11,16 +11,19 @@ import anyio.lowlevel
 from agentguard._budgets.environment import child_environment
 from agentguard._budgets.scope import current_scope
 from agentguard._isolation.process import priority
-from agentguard._isolation.process.child import Child, see_through
+from agentguard._isolation.process.child import Child, popen, see_through
 from agentguard._isolation.process.environment import Variables, environment, find_program, native, without_deadline
 from agentguard._isolation.process.pipes import Ends, Reader, Watch, Writer
 from agentguard._isolation.process.sandbox import Container, Sandbox, StrPath
+from agentguard._isolation.process.spawning import CAN_SPAWN, Process, Spawned
 from agentguard._isolation.process.stalls import watch_for_stall
 from agentguard._runtime.loop import Loop, running_loop
 from agentguard._runtime.process import start_thread
 
 LINGER = 0.1
 """How long a command's children may go on writing to its pipes after it has exited."""
+UNWATCHED = 0.003
+"""For this long its pipes hold a command's output. A quick one has ended by then, and they need never be watched."""
 
 Sink = Callable[[bytes, bool], object]
 """Takes each piece of output, and whether it is from stderr. It is called on the event loop, and must not raise."""
@@ -37,8 +40,12 @@ async def execute(
     env: Mapping[str, str] | None = None,
     stall: float | None = None,
     sandbox: Sandbox | None = None,
+    light: bool = False,
 ) -> int:
-    """Return the exit code. ``stall`` expires the current scope, which must be reschedulable."""
+    """Return the exit code. ``stall`` expires the current scope, which must be reschedulable.
+
+    ``light``, for a call with no ``input``, ``cwd`` or ``env``, starts the command as ``Spawned`` does.
+    """
     loop, scope = running_loop(), current_scope()
     await anyio.lowlevel.checkpoint_if_cancelled()
     variables = _variables(env)
@@ -56,7 +63,17 @@ async def execute(
                 command, sink = container.wrap(program, command, cwd, variables), container.receive
             if niced:
                 command = priority.niced(command)
-        running = _Command(loop, stack, ends, sink, command, input, cwd, variables)
+        inherited = ends.theirs.copy()
+        (out, stdout), (err, stderr) = ends.open(we_write=False), ends.open(we_write=False)
+        feed, stdin = (-1, subprocess.DEVNULL) if input is None else ends.open(we_write=True)
+        start: Callable[[Variables], Process]
+        if light and CAN_SPAWN and isinstance(command, list) and container is None:
+            start = partial(Spawned, command, stdout=stdout, stderr=stderr)
+        else:
+            start = partial(popen, command, stdin=stdin, stdout=stdout, stderr=stderr, cwd=cwd, pass_fds=inherited)
+        running = _Command(loop, Child(start, variables), sink)
+        stack.callback(running.let_go)
+        running.attend(ends, out, err, feed, input)
         if niced:
             priority.lower_session(running.child.process.pid)
         if container is not None:
@@ -79,49 +96,35 @@ def _variables(env: Mapping[str, str] | None) -> Variables:
 
 
 class _Command:
-    """A started command. What it holds is given back when ``stack`` closes."""
+    """A started command."""
 
-    def __init__(
-        self,
-        loop: Loop,
-        stack: ExitStack,
-        ends: Ends,
-        sink: Sink,
-        command: str | list[str],
-        input: bytes | None,
-        cwd: StrPath | None,
-        variables: Variables,
-    ) -> None:
-        self._loop, self._sink = loop, sink
+    def __init__(self, loop: Loop, child: Child[Process], sink: Sink) -> None:
+        self._loop, self.child, self._sink = loop, child, sink
         self._changed = loop.flag()
         self._seen_to = False
-        self._watches: list[Watch | Reader | Writer] = []
-        inherited = ends.theirs.copy()
-        out, stdout = ends.open(we_write=False)
-        err, stderr = ends.open(we_write=False)
-        feed, stdin = (-1, subprocess.DEVNULL) if input is None else ends.open(we_write=True)
-        self.child = Child(
-            command,
-            variables,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            cwd=cwd,
-            shell=isinstance(command, str),
-            pass_fds=inherited,
-        )
-        stack.callback(self._let_go)
-        ends.close_theirs()
+        self._undo: list[Callable[[], object]] = []
 
+    def attend(self, ends: Ends, out: int, err: int, feed: int, input: bytes | None) -> None:
+        loop = self._loop
+        ends.close_theirs()
         self._exit = self._watch_exit(ends)
         self._readers = (
-            Reader(loop, out, partial(self._receive, False)),
-            Reader(loop, err, partial(self._receive, True)),
+            Reader(loop, out, partial(self._receive, False), later=True),
+            Reader(loop, err, partial(self._receive, True), later=True),
         )
-        self._watches += self._readers
+        self._undo += (reader.stop for reader in self._readers)
+        if loop.virtual or input is not None:
+            self._watch_output()
+        else:
+            self._undo.append(loop.call_at(loop.now() + UNWATCHED, self._watch_output).cancel)
         if input is not None:
-            self._watches.append(writer := Writer(loop, feed, lambda: ends.close_one(feed)))
+            writer = Writer(loop, feed, lambda: ends.close_one(feed))
+            self._undo.append(writer.stop)
             writer.send(bytes(input))
+
+    def _watch_output(self) -> None:
+        for reader in self._readers:
+            reader.watch()
 
     def _watch_exit(self, ends: Ends) -> Watch | None:
         process = self.child.process
@@ -135,7 +138,8 @@ class _Command:
 
             start_thread("exit", wait)
             return None
-        self._watches.append(watch := Watch(self._loop, exit_fd, self._look))
+        watch = Watch(self._loop, exit_fd, self._look)
+        self._undo.append(watch.stop)
         return watch
 
     def _receive(self, is_error: bool, data: bytes) -> None:
@@ -160,6 +164,7 @@ class _Command:
                 await self._changed.wait()
                 self._drain()
                 if self._pipes_are_open():
+                    self._watch_output()
                     until = loop.now() + LINGER
                     while self._pipes_are_open() and loop.now() < until:
                         self._changed = loop.flag()
@@ -176,7 +181,7 @@ class _Command:
         else:
             self._seen_to = True
             child.release()
-        return child.process.returncode
+        return child.process.wait()
 
     async def _end(self, *, escaped: bool) -> None:
         self._seen_to = True
@@ -187,8 +192,8 @@ class _Command:
         for reader in self._readers:
             reader.drain()
 
-    def _let_go(self) -> None:
-        for watch in self._watches:
-            watch.stop()
+    def let_go(self) -> None:
+        for undo in self._undo:
+            undo()
         if not self._seen_to:  # A way out on which nothing can be awaited, such as a closed loop.
             self.child.close()

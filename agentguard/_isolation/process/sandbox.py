@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -19,6 +18,7 @@ from agentguard._base import checks
 from agentguard._base.checks import Seconds
 from agentguard._isolation.process.environment import Variables, native
 from agentguard._isolation.process.pipes import Ends
+from agentguard._isolation.process.spawning import Process
 from agentguard._isolation.process.usage import SCRATCH, Namespace
 from agentguard._runtime.process import start_thread
 
@@ -129,13 +129,14 @@ class Container:
             reports = map(json.loads, self._reports.split(b"\n")[:-1])
             return next((int(report[name]) for report in reports if name in report), None)
 
-    def hold_to_limits(self, process: "subprocess.Popen[bytes]") -> None:
+    def hold_to_limits(self, process: Process) -> None:
         """Kill ``process``, which is bubblewrap and takes the container with it, once that uses too much."""
 
         def watch() -> None:
             self._killed_for = self._wait_for_excess()
-            if self._killed_for:
-                process.kill()
+            if self._killed_for and process.poll() is None:
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, signal.SIGKILL)
 
         if self._limits.memory is not None or self._limits.cpu_seconds is not None:
             start_thread("sandbox", watch)

@@ -7,10 +7,11 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from agentguard._isolation.process import priority
-from agentguard._isolation.process.child import Child
+from agentguard._isolation.process.child import Child, popen
 from agentguard._isolation.process.environment import environment, lasting_folder, without_deadline
 from agentguard._isolation.process.pipes import Ends
 from agentguard._isolation.worker import definitions
@@ -58,7 +59,8 @@ class Worker:
             handles, options = _hand_over([notices, replies])
             command = [sys.executable, "-u", "-c", _BOOT, *map(str, handles), self.folder, *map(str, sys.path)]
             command = priority.niced(command) if niced else command
-            self.child = Child(command, without_deadline(environment()), folder=self.folder, stdin=stdin, **options)
+            start = partial(popen, command, stdin=stdin, **options)
+            self.child = Child(start, without_deadline(environment()), folder=self.folder)
         except BaseException:
             self.ends.close()
             raise
