@@ -1,6 +1,8 @@
 """Scans that 0.1.0 left unfinished."""
 
 import json
+import os
+import re
 import shutil
 from pathlib import Path
 
@@ -40,3 +42,27 @@ def test_with_effects_the_item_that_was_cut_off_waits_to_be_settled(name):
     runs.settle(report["id"], call.id, rerun=True, store="sqlite:///store.db")
     assert scans.run(name).returncode == 0
     assert ran() == ["last", "third"]
+
+
+@pytest.mark.parametrize(("edited", "again"), [("folder/inner", ["folder"]), ("bin/scanner", ["file", "folder"])])
+def test_what_has_changed_since_is_scanned_again(edited, again):
+    later = runs.inspect_run("named", store="sqlite:///store.db").calls[-1].started_at + 60
+    os.utime(edited, (later, later))
+    scans.run("named")
+    assert ran() == [*again, "third", "last"]
+
+
+@pytest.mark.parametrize("name", ["unnamed", "unnamed-effects"])
+def test_in_the_default_store_it_is_found_with_other_items_and_in_batches(name):
+    Path(".agentguard").mkdir()
+    Path("store.db").rename(".agentguard/store.db")
+    Path("file").unlink()  # The root folder, where it ran, had no such file.
+    scans.run(name, "-n2", items=["new", "file"], store=None, cwd=".")
+    assert ran() == ["new"]
+
+
+def test_in_a_shared_store_a_scan_with_effects_and_other_items_must_be_named():
+    done = scans.run("unnamed-effects", items=["file", "new"])
+    assert done.returncode == 2
+    scans.run("unnamed-effects", "--id", re.search(r"--id (\S+)", done.stderr)[1], items=["file", "new"])
+    assert ran() == ["new"]

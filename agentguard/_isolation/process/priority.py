@@ -11,7 +11,7 @@ NICENESS = 10
 
 
 def is_low(scope: Scope | None) -> bool:
-    return scope is not None and getattr(scope.call, "priority", 0) < 0 and sys.platform != "win32"
+    return scope is not None and scope.call is not None and scope.call.priority < 0 and sys.platform != "win32"
 
 
 def niced(command: list[str]) -> list[str]:

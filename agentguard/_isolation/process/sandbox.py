@@ -181,15 +181,17 @@ def _inside(path: str, folders: Sequence[str] | set[str]) -> bool:
 def _needed_by(program: str, command: list[str], variables: Variables) -> Iterator[str]:
     """What must stay readable even where it lies in a hidden folder."""
     paths = [each for name in _SEARCH_PATHS for each in os.fsdecode(variables.get(native(name), "")).split(os.pathsep)]
-    programs = [program, *_interpreter_of(program)]
+    words = {part.strip("\"';").rpartition("=")[2] for word in command[1:] for part in (word, *word.split())}
+    named = [word for word in words if _inside(word, ["/tmp"])]
+    programs = [program, *(path for path in named if os.path.isfile(path) and os.access(path, os.X_OK))]
+    programs += [interpreter for path in programs for interpreter in _interpreter_of(path)]
     for path in (*programs, *map(os.path.realpath, programs)):
         paths += [path, os.path.dirname(path)]
     # An installation keeps its libraries beside its programs.
     paths += [os.path.dirname(path.rstrip("/")) for path in paths if Path(path).name in ("bin", "sbin")]
     if sys.prefix in paths:
         paths += [sys.base_prefix, *sys.path]  # Editable installs are elsewhere.
-    paths += [path for word in command[1:] if _inside(path := word.rpartition("=")[2], ["/tmp"])]
-    for path in filter(os.path.isabs, paths):
+    for path in filter(os.path.isabs, [*paths, *named]):
         for form in {os.path.normpath(path), os.path.realpath(path)}.difference(_HIDDEN):
             if os.path.isdir(form) or os.path.isfile(form):
                 yield form

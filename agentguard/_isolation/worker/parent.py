@@ -73,7 +73,7 @@ class _Call:
         self._loop, self._attempt, self._scope, self._function = loop, attempt, scope, function
         self._call = scope.call or CallContext()
         self._key = getattr(function, "__code__", None) or type(function)
-        self._note_performed(False)
+        self._call.note_performed(False)
         self._pickler = Outbound()
         try:
             self._pickled = self._pickler.dumps((function, args, dict(kwargs)))
@@ -86,11 +86,6 @@ class _Call:
         self._is_running = self._has_beaten = False
         self._beat_timer: Timer | None = None
         self._reply: tuple[Any, ...] = ()
-
-    def _note_performed(self, performed: bool) -> None:
-        """Until a worker has the call, a step that is not idempotent has certainly done nothing."""
-        if hasattr(self._call, "performed"):
-            self._call.performed = performed
 
     def _title(self) -> str:
         return f"step {self._attempt.path or getattr(self._function, '__name__', '')!r}"
@@ -200,7 +195,7 @@ class _Call:
         worker.since = time.monotonic()
         on_trio = not isinstance(self._loop.native, asyncio.AbstractEventLoop)
         terms = self._number, self._deadline(), scope.reschedulable, scope.path, trace_headers(), on_trio
-        self._note_performed(True)
+        self._call.note_performed(True)
         if self._attempt.idle is not None:
             self._attempt.last_beat = self._loop.now()
         writer.send(pack(*news, self._pickled, terms))
@@ -330,6 +325,8 @@ class _Call:
         if scope.reschedulable and scope.remaining > 0.05 and not self._loop.virtual:
             self._attempt.expire()  # It was extended too late for the worker.
         await self._loop.sleep(scope.remaining)
+        while scope.remaining:  # uvloop's timers can fire up to a millisecond early.
+            await self._loop.sleep(max(scope.remaining, 0.001))
         raise (scope.expired_scope() or scope.limiting_scope()).error()
 
     def _result(self) -> Any:

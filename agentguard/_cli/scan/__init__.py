@@ -1,0 +1,1 @@
+"""``agentguard scan``: any scanner over many items, on time and resumable."""
