@@ -22,6 +22,8 @@ RACED_FACTOR = 4.0
 """A raced attempt gets the limit that two retries would have reached by doubling."""
 SHARE_OF_TIME_LEFT = 1 / 3
 """A hang may take this much, which leaves as much for the retry and as much for the work after it."""
+ROOM_PAST_P95 = 1.5
+"""However near the deadline is, a limit is not shortened below this many times the p95."""
 _SIZE_TOLERANCE = 1.1
 _LARGEST_SIZE = 1e20
 
@@ -137,5 +139,5 @@ def _margin(load: float, priority: int) -> float:
 
 def _within(left: float, seconds: float, estimate: "Estimate", least: float) -> float:
     """Fit a limit to a near deadline. A cut helps only if it leaves time for the retry."""
-    cut = min(seconds, max(SHARE_OF_TIME_LEFT * left, estimate.p99, least))
+    cut = min(seconds, max(SHARE_OF_TIME_LEFT * left, ROOM_PAST_P95 * estimate.p95, least))
     return cut if cut + estimate.p50 < left else max(seconds, left)

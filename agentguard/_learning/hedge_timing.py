@@ -25,8 +25,8 @@ class HedgeTiming:
         self._saved = 0.0
         """The races that calls have earned, less those that were started."""
 
-    def moments(self, estimate: "Estimate", left: float) -> tuple[float, float]:
-        """The seconds from a call's start to its first race, and to its second."""
+    def moments(self, estimate: "Estimate", left: float) -> list[float]:
+        """The seconds from a call's start to each of two races. A race that could not end in time is left out."""
         saved = self._saved = min(self._saved + RACES_PER_CALL, _MOST_SAVED)
         first = estimate.p95
         if 0 < left < inf:
@@ -38,7 +38,8 @@ class HedgeTiming:
                 return price * chance + _risk(moment + usual, left) + _risk(min(moment, usual) + usual, left)
 
             first = min([(0.0, 1.0), *((estimate.quantile(q), 1 - q) for q in _QUANTILES)], key=cost)[0]
-        return first, first + max(first, estimate.p95)
+        latest = left - estimate.quantile(0.01)
+        return [moment for moment in (first, first + max(first, estimate.p95)) if moment < latest]
 
     def count_race(self) -> None:
         self._saved = max(self._saved - 1, -_MOST_OWED)

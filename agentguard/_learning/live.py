@@ -59,9 +59,3 @@ def watch_pool(work: Work, pool: WatchedPool) -> None:
 def load() -> float:
     """How busy this process's machine and pools are, from 0 to 1. Under the virtual clock, only the pools count."""
     return process_load.current(virtual_loop() is not None) or 0.0
-
-
-def __getattr__(name: str) -> object:
-    if name.startswith("_"):
-        raise AttributeError(name)
-    return getattr(__import__("importlib").import_module("agentguard._learning.status"), name)

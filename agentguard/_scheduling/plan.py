@@ -11,18 +11,18 @@ from typing import Any, Unpack, cast
 from agentguard._base import checks
 from agentguard._base.checks import Seconds
 from agentguard._budgets.api import check, remaining
-from agentguard._budgets.scope import Scope, current_scope, internal_scope, work_inside
+from agentguard._budgets.scope import Scope, current_scope, internal_scope, join_path, work_inside
 from agentguard._learning import live
 from agentguard._predictor.simulation import Promise
 from agentguard._runs.context import group_of
 from agentguard._runs.nodes import JournaledNode
 from agentguard._runtime.loop import running_loop
 from agentguard._scheduling.plan_dispatch import Dispatcher
-from agentguard._scheduling.plan_forecast import Outlook
+from agentguard._scheduling.plan_forecast import PlanForecast
 from agentguard._scheduling.plan_nodes import Node, NodeCall
 from agentguard._scheduling.plan_note import PlanNote
 from agentguard._steps.options import Spec, StepOptions, margin_before
-from agentguard._steps.scan_forecast import path_in, time_for, warn_of
+from agentguard._steps.scan_forecast import time_for, warn_of
 from agentguard._telemetry.events import Degraded, emit
 
 DEFAULT_SLOTS = 8
@@ -74,7 +74,7 @@ class Plan:
         self.results: dict[str, Any] = {}
         self._nodes: dict[str, Node] = {}
         self._busy = False
-        self._under_way: tuple[Outlook, Scope] | None = None
+        self._under_way: tuple[PlanForecast, Scope] | None = None
 
     def add(  # type: ignore[misc]  # The node's name is its step's.
         self,
@@ -133,10 +133,10 @@ class Plan:
             None if a node has neither a history nor an ``expected`` time.
         """
         if self._under_way is not None:
-            outlook, scope = self._under_way
-            return outlook.promise(scope.now(), scope.remaining)
-        _, outlook = await self._look_ahead(slots, reserve, for_real=False)
-        return outlook.promise(0.0, time_for(_margin(reserve)))
+            forecast, scope = self._under_way
+            return forecast.promise(scope.now(), scope.remaining)
+        _, forecast = await self._look_ahead(slots, reserve, for_real=False)
+        return forecast.promise(0.0, time_for(_margin(reserve)))
 
     async def run(
         self, *, slots: int = DEFAULT_SLOTS, reserve: Seconds | None = None, refuse_hopeless: bool = False
@@ -155,12 +155,12 @@ class Plan:
         checks.flag("refuse_hopeless", refuse_hopeless)
         self._busy = True
         try:
-            label, outlook = await self._look_ahead(slots, reserve, for_real=True)
-            return await self._carry_out(label, outlook, _margin(reserve), refuse_hopeless)
+            label, forecast = await self._look_ahead(slots, reserve, for_real=True)
+            return await self._carry_out(label, forecast, _margin(reserve), refuse_hopeless)
         finally:
             self._busy, self._under_way = False, None
 
-    async def _look_ahead(self, slots: int, reserve: Seconds | None, *, for_real: bool) -> tuple[str, Outlook]:
+    async def _look_ahead(self, slots: int, reserve: Seconds | None, *, for_real: bool) -> tuple[str, PlanForecast]:
         checks.count("slots", slots)
         margin, order, label = _margin(reserve), _in_order(self._nodes), self.name or self._signature()
         outer = current_scope()
@@ -177,41 +177,43 @@ class Plan:
                 else:
                     journaled.preview()
             calls.append(NodeCall(node, f"{label}.{node.name}", context, journaled, Plan.run.__code__))
-        return label, Outlook(calls, slots, outer, time_for(margin))
+        return label, PlanForecast(calls, slots, outer, time_for(margin))
 
-    async def _carry_out(self, label: str, outlook: Outlook, margin: float | None, refuse_hopeless: bool) -> PlanResult:
+    async def _carry_out(
+        self, label: str, forecast: PlanForecast, margin: float | None, refuse_hopeless: bool
+    ) -> PlanResult:
         check()
         self.results.clear()
         outer = current_scope()
         context = outer.call if outer else None
         run = context.run if context else None
         scope, left = internal_scope(optional=True, reserve=margin_before(remaining(), margin)), time_for(margin)
-        path = path_in(outer, label)
-        promise = outlook.promise(running_loop().now(), left) if run or not outlook.is_roomy(left) else None
+        path = join_path(outer.path if outer else "", label)
+        promise = forecast.promise(running_loop().now(), left) if run or not forecast.is_roomy(left) else None
         refused = warn_of(path, promise) and refuse_hopeless
-        note = PlanNote(label, outlook, promise, run, outer, left) if outer and run else None
+        note = PlanNote(label, forecast, promise, run, outer, left) if outer and run else None
         if note is not None:
             note.write("running")
         try:
             with scope:
-                self._under_way = outlook, scope
-                await Dispatcher(outlook, scope, self.results, refused).run()
+                self._under_way = forecast, scope
+                await Dispatcher(forecast, scope, self.results, refused).run()
         finally:
-            result = self._result(outlook)
+            result = self._result(forecast)
             if note is not None:
                 note.write("complete" if result.complete else "incomplete")
             if run is not None and outer is not None and not result.complete:
                 group_of(run).left_unfinished(outer)
         if run is not None:
             run.check_open()
-        if context is not None and (not result.complete or any(job.call.provisional for job in outlook.jobs)):
+        if context is not None and (not result.complete or any(job.call.provisional for job in forecast.jobs)):
             context.degrade()
         if not result.complete:
             emit(Degraded(path, "incomplete"))
         return result
 
-    def _result(self, outlook: Outlook) -> PlanResult:
-        named = {job.node.name: job for job in outlook.jobs}
+    def _result(self, forecast: PlanForecast) -> PlanResult:
+        named = {job.node.name: job for job in forecast.jobs}
         jobs = [named[name] for name in self._nodes]
         done = {job.node.name: self.results[job.node.name] for job in jobs if job.state == "done"}
         failed = {job.node.name: job.error for job in jobs if job.error is not None}

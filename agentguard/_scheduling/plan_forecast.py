@@ -17,13 +17,13 @@ from agentguard._steps.decorator import spec_of
 from agentguard._steps.options import Spec, margin_before
 from agentguard._steps.scan_forecast import ROOMY, Gauged, work_of
 
-State = Literal["pending", "done", "failed", "skipped", "dropped"]
+NodeState = Literal["pending", "done", "failed", "skipped", "dropped"]
 
 KEPT_BACK = 1.25
 """The work to come is kept this many times its predicted seconds."""
 
 
-class Job:
+class NodeRun:
     """One node in one run of a plan."""
 
     duration: Duration | None = None
@@ -39,7 +39,7 @@ class Job:
     place = 0
     """Of the jobs that are ready, the lowest starts first."""
 
-    state: State = "pending"
+    state: NodeState = "pending"
     started: float | None = None
     took: float | None = None
     error: Exception | None = None
@@ -48,7 +48,7 @@ class Job:
     def __init__(self, call: NodeCall) -> None:
         self.call, self.node = call, call.node
         self.waits = len(call.node.after)
-        self.dependents: list[Job] = []
+        self.dependents: list[NodeRun] = []
         pool = call.node.options.get("pool")
         self.pool = pool if pool is not None and isinstance(pool, Gauged) else None
 
@@ -62,11 +62,11 @@ class Job:
         return 0.0 if since is None or self.started is None else since - self.started
 
 
-class Outlook:
+class PlanForecast:
     def __init__(self, calls: Sequence[NodeCall], slots: int, outer: Scope | None, left: float) -> None:
         """``calls`` has each node after those that it depends on."""
         self.slots = slots
-        self.jobs = jobs = [Job(call) for call in calls]
+        self.jobs = jobs = [NodeRun(call) for call in calls]
         named = {job.node.name: job for job in jobs}
         uses = Counter(id(job.node.function) for job in jobs)
         for job in jobs:
@@ -99,14 +99,14 @@ class Outlook:
             choices = job.dependents
         return path
 
-    def room(self, job: Job, left: float, to_start: float) -> float:
+    def room(self, job: NodeRun, left: float, to_start: float) -> float:
         """How long a node can take, and still leave enough for required nodes with ``to_start`` seconds of work."""
         after = KEPT_BACK * job.tail
         if job.node.optional and job.holds_up:
             after = max(after, margin_before(left, None))
         return min(left - after, self.slots * left - KEPT_BACK * to_start)
 
-    def fits(self, job: Job, left: float, to_start: float) -> bool:
+    def fits(self, job: NodeRun, left: float, to_start: float) -> bool:
         """Whether a node may start. Only an optional one can be refused."""
         if left == inf or not job.node.optional or job.call.finished_before or job.started is not None:
             return True
@@ -117,12 +117,12 @@ class Outlook:
         longest = max((job.rank for job in self.jobs), default=0.0)
         return left > ROOMY * (longest + sum(job.seconds / self._slots_for(job) for job in self.jobs))
 
-    def _slots_for(self, job: Job) -> int:
+    def _slots_for(self, job: NodeRun) -> int:
         if job.pool is None:
             return self.slots
         return min(self.slots, job.pool.slots_for(job.node.options.get("priority") or 0))
 
-    def _handovers(self) -> Iterator[tuple[Job, Job]]:
+    def _handovers(self) -> Iterator[tuple[NodeRun, NodeRun]]:
         """Pairs of which the second gets its slot in a pool from the first, if all goes as predicted."""
         jobs = [job for job in self.jobs if job.state == "pending" and self._slots_for(job) < self.slots]
         # The sort is stable, so no job comes ahead of one that it depends on.
@@ -162,11 +162,11 @@ class Outlook:
         return promise_graph(parts, dependents, self.slots, left, optional, seen)
 
 
-def _urgency(job: Job) -> tuple[bool, int, float]:
+def _urgency(job: NodeRun) -> tuple[bool, int, float]:
     return not job.call.finished_before, -(job.node.options.get("priority") or 0), -job.rank
 
 
-def _predict(job: Job, outer: Scope | None, has_function_to_itself: bool) -> None:
+def _predict(job: NodeRun, outer: Scope | None, has_function_to_itself: bool) -> None:
     node, task = job.node, job.call.task
     own = work_inside(outer, task)
     if node.options:

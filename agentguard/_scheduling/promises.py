@@ -11,10 +11,9 @@ from agentguard._budgets.handle import Budget, scope_of
 from agentguard._budgets.scope import current_scope
 from agentguard._learning import live
 from agentguard._predictor.simulation import Duration, Promise, promise_alone
-from agentguard._steps.attempt import Attempt
 from agentguard._steps.decorator import spec_of
 from agentguard._steps.options import Spec
-from agentguard._steps.scan_forecast import ScanOutlook, backlog_of, time_for, work_of
+from agentguard._steps.scan_forecast import ScanForecast, backlog_of, time_for, work_of, work_running_in
 
 P = ParamSpec("P")
 Item = TypeVar("Item")
@@ -29,7 +28,16 @@ def _spec(step: object) -> Spec:
 
 
 async def promise(step: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Promise | None:
-    """When this call would end if it were made here and now. None while the step has no history."""
+    """When this call would end if it were made here and now.
+
+    Args:
+        step: A step, or a partial of one.
+        *args: The call's positional arguments.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        ``None`` while the step has no history.
+    """
     spec, work = _spec(step), work_of(step, args, kwargs, current_scope())
     await live.prepare(work)
     estimate = live.forecast(work)
@@ -46,20 +54,34 @@ async def promise_scan(
     concurrency: int = 8,
     reserve: Seconds | None = None,
 ) -> Promise | None:
-    """When ``scan`` would end with these arguments. None while the step has no history."""
+    """When ``scan`` would end with these arguments.
+
+    Args:
+        step: A step, or a partial of one, that takes one item.
+        items: The items, which must have a length.
+        concurrency: How many items run at once.
+        reserve: How long before the deadline the scan would stop.
+
+    Returns:
+        ``None`` while the step has no history.
+    """
     _spec(step)
     if not isinstance(items, Sized):
         raise TypeError(f"items must have a length, which {type(items).__name__} does not")
     margin = None if reserve is None else checks.seconds("reserve", reserve)
-    outlook = ScanOutlook(step, items, len(items), checks.count("concurrency", concurrency), margin)
-    await outlook.prepare()
-    return outlook.promise()
+    forecast = ScanForecast(step, items, len(items), checks.count("concurrency", concurrency), margin)
+    await forecast.prepare()
+    return forecast.promise()
 
 
 def current_promise(budget: Budget | None = None) -> Promise | None:
-    """When the innermost step or named budget will end, or ``budget``, by its history and its reported progress.
+    """When running work will end, by its history and the progress that it has reported.
 
-    None if it has neither.
+    Args:
+        budget: The work to ask about. Unless given, the innermost step or named budget.
+
+    Returns:
+        ``None`` if the work has neither a history nor reported progress.
     """
     if budget is not None and not isinstance(budget, Budget):
         raise TypeError(f"budget must be what `with budget(...)` gives, not {type(budget).__name__}")
@@ -73,9 +95,6 @@ def current_promise(budget: Budget | None = None) -> Promise | None:
         spread = log(eta.high / typical) / _Z95 if eta.high > typical else 0.0
         chance = promise_alone(Duration.about("", typical, spread), scope.remaining).chance
         return Promise(eta.expected, eta.low, eta.high, chance, scope.remaining)
-    attempt = scope.call
-    if not isinstance(attempt, Attempt) or attempt.scope is not scope or attempt.work is None:
+    if (work := work_running_in(scope)) is None or (estimate := live.forecast(work)) is None:
         return None
-    if (estimate := live.forecast(attempt.work)) is None:
-        return None
-    return promise_alone(Duration.of(attempt.work.task, estimate).after(scope.elapsed), scope.remaining)
+    return promise_alone(Duration.of(work.task, estimate).after(scope.elapsed), scope.remaining)

@@ -2,17 +2,18 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, MappingView, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set, ValuesView
 from itertools import islice
 from math import ceil, inf
 from typing import Any, Protocol, runtime_checkable
 
 from agentguard._budgets.api import remaining
 from agentguard._budgets.protocols import Slots, Work
-from agentguard._budgets.scope import Scope, current_scope, work_inside
+from agentguard._budgets.scope import Scope, current_scope, join_path, work_inside
 from agentguard._learning import live
 from agentguard._predictor.simulation import MOST_PLAYED, Duration, Promise, promise_row
 from agentguard._steps.admission import HOPELESS, UNLIKELY, describe
+from agentguard._steps.attempt import Attempt
 from agentguard._steps.decorator import spec_of
 from agentguard._steps.journaling import Preview
 from agentguard._steps.options import Spec, margin_before
@@ -31,10 +32,6 @@ class Gauged(Protocol):
 
     def slots_for(self, priority: int) -> int: ...
     def expected_wait(self, priority: int) -> float: ...
-
-
-def path_in(outer: Scope | None, name: str) -> str:
-    return "/".join(filter(None, (outer.path if outer else "", name)))
 
 
 def time_for(reserve: float | None) -> float:
@@ -63,32 +60,40 @@ def work_of(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Sco
     return describe(*_as_called(step, args, kwargs), outer)
 
 
+def work_running_in(scope: Scope) -> Work | None:
+    """If it is the scope of a step's attempt that keeps a history."""
+    attempt = scope.call
+    return attempt.work if isinstance(attempt, Attempt) and attempt.scope is scope else None
+
+
 def backlog_of(pool: Slots | None, priority: int) -> float:
     """About how long new work would wait for a slot."""
     return pool.expected_wait(priority) if isinstance(pool, Gauged) else 0.0
 
 
-class ScanOutlook:
+class ScanForecast:
     """The promises of one scan of a step over ``total`` items."""
 
     def __init__(self, step: Any, items: object, total: int, concurrency: int, reserve: float | None) -> None:
         spec = spec_of(step)
         assert spec is not None
         self._step, self._spec, self._total, self._outer = step, spec, total, current_scope()
+        self._any_call = work_inside(self._outer, spec.name)
+        self._any_call.origin = spec.origin
         self._reserve = margin_before(remaining(), reserve)
         self._slots = (
             min(concurrency, spec.pool.slots_for(spec.priority)) if isinstance(spec.pool, Gauged) else concurrency
         )
         # Reading any other source could use it up, or set off the work of producing its items.
-        self._items: Any = items if isinstance(items, Sequence | Set | Mapping | MappingView) else None
+        self._items = items if isinstance(items, Sequence | Set | Mapping | ValuesView) else None
         self.saved = self._saved_places()
         """The places of the items that an earlier session of the run has finished."""
 
     async def prepare(self) -> None:
-        await live.prepare(work_inside(self._outer, self._spec.name))
+        await live.prepare(self._any_call)
 
     def _saved_places(self) -> set[int]:
-        run = self._outer and self._outer.call and self._outer.call.run
+        run = self._outer.call.run if self._outer and self._outer.call else None
         if run is None or self._items is None or not (preview := Preview(run)).has_results:
             return set()
         calls = (_as_called(self._step, (item,), {}) for item in self._items)
@@ -106,7 +111,7 @@ class ScanOutlook:
             chosen = islice(to_do, 0, None, max(1, ceil(count / MOST_PLAYED)))
             works = [work_of(self._step, (item,), {}, self._outer) for item in chosen]
         else:
-            works = [work_inside(self._outer, spec.name)]
+            works = [self._any_call]
         sample = []
         for work in works:
             if (estimate := live.forecast(work)) is None:
@@ -130,7 +135,7 @@ class ScanOutlook:
         promise = self.promise(only_if_tight=on_promise is None)
         if promise is not None and on_promise is not None:
             on_promise(promise)
-        return warn_of(path_in(self._outer, self._spec.name), promise)
+        return warn_of(join_path(self._outer.path if self._outer else "", self._spec.name), promise)
 
     def follow(self, on_promise: Callable[[Promise], object], on_progress: OnProgress | None) -> OnProgress:
         """Return an ``on_progress`` that also renews the promise now and then."""
@@ -143,3 +148,6 @@ class ScanOutlook:
                 on_promise(promise)
 
         return progressed
+
+
+ScanOutlook = ScanForecast

@@ -1,11 +1,13 @@
 import math
 import os
 import random
+import threading
 
 import anyio
 import pytest
 
 import agentguard as ag
+from agentguard import sync
 from agentguard._budgets.protocols import Work
 from agentguard._learning.live import forecast
 from agentguard.budgets import current_budget
@@ -241,3 +243,20 @@ def test_a_brief_task_is_learned_from_a_sample_and_still_followed_when_it_slows_
 
     run(main)
     assert len(rows()) == 2101
+
+
+@pytest.mark.parametrize("isolate", [None, "inline"])
+def test_a_blocking_step_is_served_from_history_and_adds_to_it(store, isolate):
+    seed(steady_rows("tool", 10))
+    tool = sync.step(ag.remaining, name="tool", timeout=ag.learned(600), isolate=isolate)
+    assert 11 < tool() < 90
+    assert (len(rows()), rows()[-1].source) == (151, "profile")
+
+
+def test_a_blocking_call_that_hangs_is_cut_at_its_learned_limit_and_retried(store):
+    seed(steady_rows("tool", 0.01))
+    released, waits = threading.Event(), [0, None]
+    tool = sync.step(lambda: released.wait(waits.pop()), name="tool", timeout=ag.learned(600, min=0.2), idempotent=True)
+    assert tool() is False
+    released.set()
+    assert [(row.outcome, row.attempt) for row in rows()[-2:]] == [("timeout", 1), ("ok", 2)]

@@ -8,7 +8,7 @@ import pytest
 
 import agentguard as ag
 from agentguard._predictor.simulation import Duration, promise_alone, promise_graph, promise_row
-from agentguard.scheduling import Pool, current_promise, promise, promise_scan
+from agentguard.scheduling import Plan, Pool, current_promise, promise, promise_scan
 from tests.scheduling.helpers import nap, plan_of
 from tests.support import kinds, run_script, virtual
 
@@ -258,3 +258,20 @@ async def test_a_plan_that_its_pool_makes_hopeless_is_refused(events):
     with ag.budget(60):
         result = await plan.run(refuse_hopeless=True)
     assert not result.done and len(risks(events)) == 1
+
+
+@virtual
+async def test_a_resumed_plan_is_promised_without_the_nodes_that_it_has_saved():
+    step = ag.step(nap, idempotent=True)
+
+    def plan():
+        made = Plan("chain")
+        made.add("first", lambda: step(100), expected=100)
+        made.add("second", lambda: step(10), expected=10, after="first")
+        return made
+
+    async with ag.resumable("r"):
+        with ag.budget(105):
+            assert (await plan().run()).pending == ["second"]
+    async with ag.resumable("r"):
+        assert (await plan().promise()).expected == pytest.approx(10, rel=0.05)
