@@ -264,7 +264,7 @@ class _Call:
         elif kind == "degrade":
             self._call.degrade()
         elif kind == "event":
-            emit(pickle.loads(content[0]))
+            emit(pickle.loads(content[0]), self._scope.call)
         else:
             self._end_with(kind, *content)
 
