@@ -34,8 +34,17 @@ async def budget():
     return await interleave({**contenders, "asyncio.timeout": repeated(native, 5000)}, ROUNDS)
 
 
-async def step(recording=False):
+def _resilient(work):
     import pyresilience
+
+    return pyresilience.resilient(
+        retry=pyresilience.RetryConfig(max_attempts=4),
+        timeout=pyresilience.TimeoutConfig(seconds=10),
+        fallback=pyresilience.FallbackConfig(handler=lambda error: 0),
+    )(work)
+
+
+async def step(recording=False):
     import tenacity
     from opentelemetry import trace
 
@@ -65,11 +74,20 @@ async def step(recording=False):
     calls = {"ours": ag.step(work, timeout=10, idempotent=True, fallback=lambda error: 0)}
     calls["tenacity + fail_after + span"] = by_hand
     if not recording:
-        calls["pyresilience"] = pyresilience.resilient(
-            retry=pyresilience.RetryConfig(max_attempts=4),
-            timeout=pyresilience.TimeoutConfig(seconds=10),
-            fallback=pyresilience.FallbackConfig(handler=lambda error: 0),
-        )(work)
+        calls["pyresilience"] = _resilient(work)
+    return await interleave({name: repeated(call, 2000) for name, call in calls.items()}, ROUNDS)
+
+
+async def learned_step():
+    """Calls of a brief step share a prediction only if their inputs are equal, so both kinds are timed."""
+    ag.configure(retrain=False)
+
+    async def work():
+        return 1
+
+    ours = ag.step(work, timeout=ag.learned(10), idempotent=True, fallback=lambda error: 0)
+    calls = {"ours": ours, "pyresilience": _resilient(work)}
+    calls["ours with a new size each call"] = ours.with_options(name="sized", size=lambda: 1 + random.random())
     return await interleave({name: repeated(call, 2000) for name, call in calls.items()}, ROUNDS)
 
 

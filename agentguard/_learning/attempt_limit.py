@@ -64,13 +64,13 @@ class LearnedAttemptLimit:
 
     @property
     def slow_at(self) -> float:
-        near = NEAR_LIMIT * self._granted
+        granted, p95 = self._granted, self.p95
         if self.source == "default":
-            return near
-        if self.p95 < self._granted:
-            # A steady task's limit is close to its usual time, and its usual time is not slow.
-            near = max(near, (self.p95 + self._granted) / 2)
-        return min(SLOW_FACTOR * self.p95, near)
+            return NEAR_LIMIT * granted
+        if SLOW_FACTOR * p95 < NEAR_LIMIT * granted:
+            return SLOW_FACTOR * p95
+        # A steady task's limit is close to its usual time, and its usual time is not slow.
+        return min(SLOW_FACTOR * p95, max(NEAR_LIMIT * granted, (p95 + granted) / 2 if p95 < granted else 0.0))
 
     def revise(self, elapsed: float, done: float | None, total: float | None) -> float:
         with self._shared.lock:
@@ -130,7 +130,8 @@ class LearnedAttemptLimit:
 
 def _margin(load: float, priority: int) -> float:
     """What load and priority multiply a limit by."""
-    widening = MOST_FOR_LOAD * min(max((load - CALM_LOAD) / (FULL_LOAD - CALM_LOAD), 0.0), 1.0)
+    strain = (load - CALM_LOAD) / (FULL_LOAD - CALM_LOAD)
+    widening = MOST_FOR_LOAD * (0.0 if strain < 0 else strain if strain < 1 else 1.0)
     if priority < 0:
         # It is the first to be starved, so its slowness says least about its health. Up to twice the widening.
         return 1 + widening * (1 + priority / (priority - 1))

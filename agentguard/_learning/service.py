@@ -73,12 +73,12 @@ class LearningService:
         p95: float | None = None,
         estimate: "Estimate | None" = None,
     ) -> None:
-        row = HistoryRow(
+        row = HistoryRow._make((
             started_at, work.task, ending.seconds, ending.outcome, work.tenant, work.size,
             dict(work.features) if work.features else None, ending.limit, ending.cause, ending.action, work.stage,
             work.attempt, work.run_id, work.priority, load, p50, p95, source, work.pool, work.waited, work.hedged,
             work.origin,
-        )  # fmt: skip
+        ))  # fmt: skip
         # The predictor first: while it is reading the store, it must know which rows there are its own.
         if self._refresher is not None:
             self._refresher.shared.take(row, estimate)
