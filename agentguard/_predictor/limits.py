@@ -36,9 +36,3 @@ class LimitOptions:
     def after_cut(self, seconds: float) -> float:
         """The least that a retry gets. Doubling alone would use up the attempts of a quick task's rare long run."""
         return max(2 * seconds, sqrt(seconds * self.default))
-
-
-def __getattr__(name: str) -> object:
-    if name not in ("learned", "Learned"):
-        raise AttributeError(name)
-    return getattr(__import__("importlib").import_module("agentguard._learning.limit"), name)
