@@ -7,6 +7,7 @@ from agentguard._runs.inspection import CallInfo, RunInfo, SessionInfo, Unloaded
 from agentguard._runs.journal import Retry
 from agentguard._runs.progress import RunProgress
 from agentguard._runs.run import Run
+from agentguard._runs.spending import CapInfo
 from agentguard._runs.states import STATES, WaitInfo
 from agentguard._runs.waits import clear_waiting, mark_waiting
 from agentguard._stores.protocol import RunEntry
@@ -15,6 +16,7 @@ __all__ = [
     "STATES",
     "BudgetInfo",
     "CallInfo",
+    "CapInfo",
     "Retry",
     "Run",
     "RunEntry",

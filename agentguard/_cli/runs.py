@@ -21,7 +21,14 @@ ALIKE_SHOWN = 5
 """Calls of one step in one place beyond this many are summed up, the slowest and the troubled ones apart."""
 _ITEM_WIDTH = 60
 _WATCH_EVERY = 0.25
-_COLOURS = {"ok": "green", "settled": "green", "running": "cyan", "degraded": "yellow", "cancelled": "yellow"}
+_COLOURS = {
+    "ok": "green",
+    "settled": "green",
+    "running": "cyan",
+    "waiting": "cyan",
+    "degraded": "yellow",
+    "cancelled": "yellow",
+}
 
 
 @click.group()
@@ -83,11 +90,18 @@ def show(run_id: str, everything: bool, store: str | None, as_json: bool) -> Non
     facts = {
         "Reason": info.reason,
         "Progress": _progress(info),
+        "Spent": info.spent,
         "Inputs": info.inputs is not None and repr(info.inputs),
     }
     for title, fact in facts.items():
         if fact:
             out.print(f"{title}: {plain(str(fact))}", soft_wrap=True)
+    for cap in info.caps:
+        units = [
+            f"{cap.spent.tokens:,.0f} of {cap.limit.tokens:,.0f} tokens" if cap.limit.tokens != math.inf else "",
+            f"${cap.spent.dollars:,.4f} of ${cap.limit.dollars:,.4f}" if cap.limit.dollars != math.inf else "",
+        ]
+        out.print(f"Cap {plain(cap.path) or '(unnamed)'}: {', '.join(filter(None, units))}", soft_wrap=True)
     for number, session in enumerate(info.sessions, 1):
         took = "" if session.ended_at is None else f" after {show_seconds(session.ended_at - session.started_at)}"
         trace = f", trace {session.trace_id}" if session.trace_id else ""

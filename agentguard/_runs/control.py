@@ -35,8 +35,8 @@ class OpenWait:
     loop: Loop
     woken: Flag
     name_digest: str | None
-    enclosing: Collection[object]
-    """The journaled calls that it is inside."""
+    calls: Collection[object]
+    """Its own journaled call, and those that it is inside."""
     sent_by: float | None
     """For a wait from an earlier session: a signal that was sent after this time came too late."""
     offer: tuple[str, bytes] | None = None
@@ -164,9 +164,9 @@ class RunControl:
         return True
 
     def is_busy(self) -> bool:
-        """Whether any step is running, apart from those that only enclose a wait."""
+        """Whether any step is running, apart from the waits and those that enclose one."""
         running = self.journal.running.copy()
-        return bool(running and running.keys() - {call for wait in self.waits.copy() for call in wait.enclosing})
+        return bool(running and running.keys() - {call for wait in self.waits.copy() for call in wait.calls})
 
     def park(self) -> None:
         self.parked = True

@@ -7,12 +7,14 @@ from typing import Any
 
 from agentguard._base import checks
 from agentguard._base.errors import CheckpointError, CorruptData
+from agentguard._budgets.meters import NONE, Spend
 from agentguard._codec.decoding import decode
 from agentguard._runs import budget_log, leases, records
 from agentguard._runs.budget_log import BudgetInfo
 from agentguard._runs.calls import idempotency_key
 from agentguard._runs.progress import RunProgress
 from agentguard._runs.records import Record
+from agentguard._runs.spending import CapInfo
 from agentguard._runs.states import Story, WaitInfo
 from agentguard._stores.protocol import RunEntry, Store
 from agentguard._stores.urls import open_store
@@ -29,8 +31,8 @@ class CallInfo:
         stage: The path of the budget that it was called in.
         started_at: A Unix time.
         seconds: How long it took, if it ended.
-        outcome: ``ok``, ``degraded``, ``error``, ``timeout``, ``cancelled``, ``running``, ``interrupted`` or
-            ``settled``.
+        outcome: ``ok``, ``degraded``, ``error``, ``timeout``, ``cancelled``, ``running``, ``waiting``,
+            ``interrupted`` or ``settled``.
         session: The index of the session that last ran it.
         attempts: How many attempts that took.
         error_type: The name of its error's class.
@@ -103,6 +105,8 @@ class RunInfo:
         progress: What its outermost scan or heartbeat last reported.
         waits: What it waits for.
         budgets: The named budgets that have ended in it.
+        spent: The tokens and dollars that all its sessions have spent.
+        caps: Its budgets that cap tokens or dollars.
     """
 
     id: str
@@ -118,6 +122,8 @@ class RunInfo:
     progress: RunProgress | None = None
     waits: tuple[WaitInfo, ...] = ()
     budgets: tuple[BudgetInfo, ...] = ()
+    spent: Spend = NONE
+    caps: tuple[CapInfo, ...] = ()
 
     @property
     def unsettled(self) -> tuple[CallInfo, ...]:
@@ -166,6 +172,8 @@ def inspect_run(run_id: str, *, store: str | Store | None = None) -> RunInfo:
         report.progress(live=entry.owner is not None),
         tuple(steering.waiting.values()) if state == "waiting" else (),
         budgets=tuple(report.budgets),
+        spent=report.state.spending.total,
+        caps=tuple(report.state.spending.caps()),
     )
 
 
@@ -212,7 +220,9 @@ class _Report(Story):
         kind, key, parent, name, stage, started_at, *rest = record
         running = self.sessions[session].outcome == "running"
         seconds, attempts, outcome, error_type = None, 1, "running" if running else "interrupted", None
-        if kind == records.RESULT:
+        if running and key in self.steering.waiting:
+            outcome = "waiting"
+        elif kind == records.RESULT:
             seconds, attempts, outcome = rest[0], rest[1], "ok" if rest[2] == records.FINAL else "degraded"
         elif kind == records.FAILURE:
             seconds, attempts, outcome, error_type = rest[:4]

@@ -18,6 +18,7 @@ from agentguard._runs import inbox, leases, records, retention
 from agentguard._runs.context import TopOfRun
 from agentguard._runs.control import Parked, RunControl, RunParked, run_cancelled
 from agentguard._runs.journal import Journal, Retry, outlast
+from agentguard._runs.spending import RunSpendBook
 from agentguard._runs.states import AFTER_SESSION
 from agentguard._runs.store_calls import StoreCall
 from agentguard._runtime.loop import running_loop
@@ -142,6 +143,9 @@ class Run:
             outer = current_scope()
             scope.call = self._top = TopOfRun(journal, outer.call if outer else None)
             scope.__enter__()
+            scope.spend_book = RunSpendBook(
+                journal.state.spending, scope.path, journal.note, journal.commit, _branch_id
+            )
         except BaseException:
             await self._leave("cancelled", False)
             raise
@@ -262,7 +266,8 @@ class Run:
         finally:
             if self._span is not None:
                 error_type = type(error).__name__ if isinstance(error, Exception) else None
-                self._span.end(outcome, error_type, {names.FINISHED: self.finished})
+                spent = self._scope.meter.span_attributes() if self._scope.meter else {}
+                self._span.end(outcome, error_type, {names.FINISHED: self.finished, **spent})
 
     async def _leave(self, outcome: str, finished: bool) -> None:
         def close() -> None:
@@ -315,6 +320,11 @@ class Run:
         finally:
             if timer is not None:
                 timer.cancel()
+
+
+def _branch_id() -> bytes:
+    scope = current_scope()
+    return b"" if scope is None or scope.call is None or scope.call.run is None else scope.call.run.branch_id()
 
 
 def _reason(error: BaseException, scope: Scope) -> str:

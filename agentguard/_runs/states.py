@@ -103,6 +103,9 @@ class Steering:
             case "stopped", reason:
                 self.reason = reason
 
+    def has_outcome(self, call: bytes) -> bool:
+        return call in self.woken or call in self.timed_out
+
     def _end(self, call: bytes) -> None:
         self.begun.pop(call, None)
         self.waiting.pop(call, None)

@@ -9,12 +9,12 @@ from agentguard._base import checks
 from agentguard._base.checks import Seconds
 from agentguard._base.errors import BudgetExceeded, CheckpointError
 from agentguard._base.logs import log_once
-from agentguard._budgets.scope import Scope, current_scope, internal_scope, join_path
+from agentguard._budgets.scope import current_scope, internal_scope, join_path
 from agentguard._budgets.timings import show
 from agentguard._codec.decoding import decode
 from agentguard._codec.fingerprints import fingerprint
 from agentguard._codec.known import KnownTypes
-from agentguard._runs import inbox
+from agentguard._runs import inbox, records
 from agentguard._runs.calls import JournaledCall
 from agentguard._runs.context import group_of
 from agentguard._runs.control import OpenWait, Parked, RunControl, RunParked, current_control
@@ -114,56 +114,62 @@ def _loaded(control: RunControl, name: str, value: bytes) -> Any:
         raise type(error)(f"the signal {name!r} to run {control.journal.run_id!r} cannot be loaded: {error}") from error
 
 
-async def _journal_call(scope: Scope, name: str | None) -> tuple[bytes, list[Any]]:
-    """Give the wait a place in the journal, as a call that ends at once. Returns its id, and the calls around it."""
-    assert scope.call is not None and scope.call.run is not None
-    group = group_of(scope.call.run)
-    identity = Identity(
-        "", "", "sleep" if name is None else f"wait_for {name}", True, KnownTypes(), digest=_WAIT.digest
-    )
-    call = JournaledCall(group, identity, _WAIT, group.trail(), running_loop(), {})
-    call.find(fingerprint(name))
-    if call.rivals:
-        await call.settle()
-    if (saved := call.begin(scope)) is not None:
-        await call.replay(saved)
-    elif call.replays_failure and (error := await call.replay_failure()) is not None:
-        raise error
-    else:
-        call.start(scope.path)
-        await call.save(None, 1, False, False, None)
-    return call.key, list(ancestors_of(call))
-
-
 async def _wait(control: RunControl, name: str | None, seconds: float, park: bool) -> bytes:
-    """Return the wait's id once it has an outcome."""
+    """Return the wait's id once it has an outcome.
+
+    It is a call in the journal, so it is told from identical ones, and replays being cut off, as a step does.
+    """
+    outer = current_scope()
+    assert outer is not None and outer.call is not None and outer.call.run is not None
+    group, steering = group_of(outer.call.run), control.steering
+    title = "sleep" if name is None else f"wait_for {name}"
+    identity = Identity("", "", title, True, KnownTypes(), digest=_WAIT.digest)
+    call = JournaledCall(group, identity, _WAIT, group.trail(), running_loop(), {})
     try:
-        # A scope of its own lets the run's cancellation reach a task that has no other.
-        with internal_scope() as scope:
-            call, enclosing = await _journal_call(scope, name)
-            steering = control.steering
-            if call in steering.woken or call in steering.timed_out:
-                return call
-            if park and not all(outer.identity.idempotent for outer in enclosing):
-                log_once("a wait inside a step that is not idempotent stays live: parking would leave it unsettled")
-                park = False
-            if resumed := steering.begun.get(call):
-                info, seconds = resumed, inf if resumed.until is None else resumed.until - time.time()
-            else:
-                until = None if seconds == inf else time.time() + seconds
-                info = WaitInfo(name, until, "sleeping" if name is None else f"waiting for the signal {name!r}")
-            loop = running_loop()
-            wait = OpenWait(loop, loop.flag(), name and inbox.digest(name), enclosing, resumed and resumed.until)
-            control.open(wait)
-            try:
-                await _await_outcome(control, call, wait, info, loop.now() + seconds, park)
-            finally:
-                control.close(wait)
-                if call in steering.waiting and not control.parked:
-                    control.record("left", call)
-    except RunParked:
-        raise Parked from None
-    return call
+        call.find(fingerprint(name))
+        if call.rivals:
+            await call.settle()
+        saved = call.begin(outer)
+        if saved is not None and steering.has_outcome(call.key):
+            await call.replay(saved)
+            return call.key
+        if call.replays_failure and (error := await call.replay_failure()) is not None:
+            raise error
+        call.start(outer.path)
+        if not steering.has_outcome(call.key):
+            call.announce()
+            with internal_scope():  # It lets the run's cancellation reach a task that has no other scope.
+                await _stay_open(control, call, name, seconds, park)
+        await call.save(None, 1, False, False, None)
+    except BaseException as error:
+        was_loose = group.loose
+        call.fail(Parked() if control.parked else error, 1, "waiting" if control.parked else "cancelled", None, None)
+        group.loose = was_loose  # Giving up on a wait leaves no work undone.
+        if isinstance(error, RunParked):
+            raise Parked from None
+        raise
+    return call.key
+
+
+async def _stay_open(control: RunControl, call: JournaledCall, name: str | None, seconds: float, park: bool) -> None:
+    steering, loop = control.steering, running_loop()
+    calls = [call, *ancestors_of(call)]
+    if park and not all(each.identity.idempotent for each in calls):
+        log_once("a wait inside a step that is not idempotent stays live: parking would leave it unsettled")
+        park = False
+    if resumed := steering.begun.get(call.key):
+        info, seconds = resumed, inf if resumed.until is None else resumed.until - time.time()
+    else:
+        until = None if seconds == inf else time.time() + seconds
+        info = WaitInfo(name, until, "sleeping" if name is None else f"waiting for the signal {name!r}")
+    wait = OpenWait(loop, loop.flag(), name and inbox.digest(name), calls, resumed.until if resumed else None)
+    control.open(wait)
+    try:
+        await _await_outcome(control, call.key, wait, info, loop.now() + seconds, park)
+    finally:
+        control.close(wait)
+        if call.key in steering.waiting and not control.parked:
+            control.record("left", call.key)
 
 
 async def _await_outcome(
@@ -196,6 +202,7 @@ async def _await_outcome(
         control.record("woke", call, None, None)
     else:
         control.record("timed out", call)
+        journal.record((records.INCOMPLETE, time.time()))  # So that a retry may make other effects than follow now.
 
 
 async def _is_at_rest(control: RunControl) -> bool:

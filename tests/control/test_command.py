@@ -57,3 +57,25 @@ def test_cancelling_takes_a_reason_and_refuses_an_unknown_id(command):
     assert command("cancel", "--reason", "withdrawn", "--", "-order") == (0, "Cancelled -order.\n")
     code, complaint = command("retry", "--", "-order")
     assert code == 2 and "is cancelled: withdrawn" in complaint
+
+
+def test_a_scans_items_and_the_spend_are_shown(command):
+    @ag.step(idempotent=False)
+    async def upload(path: str) -> None:
+        ag.spend(tokens=100, dollars=0.25)
+        raise ConnectionResetError
+
+    async def main():
+        async with ag.resumable("r"):
+            with ag.budget(dollars=2, name="uploads"):
+                await ag.scan(upload, ["caf\udce9\n.py"], label=str)
+
+    asyncio.run(main())
+    shown = command("show", "r")[1]
+    assert r"Unsettled: upload caf\udce9\n.py, call" in shown
+    assert "Spent: " in shown and "Cap uploads: $0.2500 of $2.0000" in shown
+    facts = json.loads(command("show", "r", "--json")[1])
+    assert (facts["spent"], facts["caps"][0]["limit"]) == (
+        {"tokens": 100, "dollars": 0.25},
+        {"tokens": None, "dollars": 2},
+    )

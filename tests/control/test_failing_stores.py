@@ -6,6 +6,7 @@ import os
 import threading
 
 import pytest
+import redis
 
 import agentguard as ag
 from agentguard import runs
@@ -86,6 +87,24 @@ def test_redis_refuses_effects_that_it_would_forget(program):
         assert (made, runs.inspect_run("r", store=url).unsettled) == ([], ())
         asyncio.run(main(url + "&volatile=true"))
     assert made == ["pay"]
+
+
+def test_only_effects_wait_for_redis_to_sync_where_it_can_say_so(program):
+    program("redis-server")
+    pay = ag.step(asyncio.sleep)
+
+    async def main(url):
+        async with ag.resumable("r", store=url) as run:
+            await double(1)
+            await pay(0)
+            await double(2)
+        return run.finished
+
+    with running_redis("--appendonly", "yes", "--appendfsync", "everysec") as port:
+        assert asyncio.run(main(f"redis://127.0.0.1:{port}"))
+        client = redis.Redis("127.0.0.1", port)
+        has_command = tuple(map(int, client.info()["redis_version"].split(".")[:2])) >= (7, 2)
+        assert client.info("commandstats").get("cmdstat_waitaof", {}).get("calls", 0) == (2 if has_command else 0)
 
 
 async def steps_across(url, stop, start):

@@ -1,6 +1,7 @@
 """Signals, durable sleep and parking."""
 
 import asyncio
+import contextlib
 import dataclasses
 import threading
 import time
@@ -160,6 +161,44 @@ def test_a_timeout_runs_on_through_downtime(in_time):
             asyncio.run(main())
 
 
+@pytest.mark.parametrize("cut_by", ["budget", "race", "timeout"])
+@virtual
+async def test_a_late_signal_does_not_undo_giving_up_once_that_was_acted_on(cut_by):
+    made = []
+
+    @ag.step
+    async def reply(answer: str) -> None:
+        made.append(answer)
+
+    @ag.step(idempotent=True)
+    async def give_up() -> str:
+        await asyncio.sleep(10)
+        return "no"
+
+    async def answer():
+        if cut_by == "race":
+            racers = [asyncio.create_task(ag.wait_for("answer")), asyncio.create_task(give_up())]
+            [winner], [loser] = await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
+            loser.cancel()
+            await asyncio.wait([loser])
+            return winner.result()
+        with contextlib.suppress(ag.BudgetExceeded), ag.budget(10 if cut_by == "budget" else None):
+            return await ag.wait_for("answer", timeout=10 if cut_by == "timeout" else None)
+        return "no"
+
+    async def main(**options):
+        async with ag.resumable("r", **options):
+            await reply(await answer())
+
+    await main()
+    runs.signal("r", "answer", "yes")
+    await main()
+    assert made == ["no"]
+    if cut_by != "race":
+        await main(retry=True)
+        assert made == ["no", "yes"]
+
+
 def test_a_parked_sleep_keeps_its_wake_time():
     async def main(seconds):
         async with ag.resumable("r") as run:
@@ -256,7 +295,9 @@ def test_blocking_code_waits_and_parks():
         drive(ag.wait_for("first", park=True))
     assert run.parked
     runs.signal("r", "first", 1)
-    sender = threading.Thread(target=lambda: eventually(lambda: state() == "waiting") and runs.signal("r", "second", 2))
+    sender = threading.Thread(
+        target=lambda: eventually(lambda: runs.list_runs(state="waiting")) and runs.signal("r", "second", 2)
+    )
     with ag.resumable("r") as run:
         first = drive(ag.wait_for("first", park=True))
         sender.start()
