@@ -136,14 +136,17 @@ async def _wait(control: RunControl, name: str | None, seconds: float, park: boo
         if call.replays_failure and (error := await call.replay_failure()) is not None:
             raise error
         call.start(outer.path)
-        if not steering.has_outcome(call.key):
+        if steering.has_outcome(call.key):
+            await call.save(None, 1, False, False, None)
+        else:
             call.announce()
-            with internal_scope():  # It lets the run's cancellation reach a task that has no other scope.
-                await _stay_open(control, call, name, seconds, park)
-        await call.save(None, 1, False, False, None)
+            await _stay_open(control, call, name, seconds, park)
     except BaseException as error:
         was_loose = group.loose
-        call.fail(Parked() if control.parked else error, 1, "waiting" if control.parked else "cancelled", None, None)
+        if control.parked:
+            call.fail(Parked(), 1, "waiting", None, None)
+        else:
+            call.fail(error, 1, "error" if isinstance(error, CheckpointError) else "cancelled", None, None)
         group.loose = was_loose  # Giving up on a wait leaves no work undone.
         if isinstance(error, RunParked):
             raise Parked from None
@@ -165,7 +168,10 @@ async def _stay_open(control: RunControl, call: JournaledCall, name: str | None,
     wait = OpenWait(loop, loop.flag(), name and inbox.digest(name), calls, resumed.until if resumed else None)
     control.open(wait)
     try:
-        await _await_outcome(control, call.key, wait, info, loop.now() + seconds, park)
+        with internal_scope():  # It lets the run's cancellation reach a task that has no other scope.
+            await _await_outcome(control, call.key, wait, info, loop.now() + seconds, park)
+        await call.save(None, 1, False, False, None)
+        _conclude(control, call.key, wait, name)
     finally:
         control.close(wait)
         if call.key in steering.waiting and not control.parked:
@@ -194,15 +200,19 @@ async def _await_outcome(
                 await look()  # One that was sent in the last moment has not been heard yet.
                 break
             pause = min(2 * pause, _LONGEST_PAUSE) if park else inf
-    journal.check_open()
+
+
+def _conclude(control: RunControl, call: bytes, wait: OpenWait, name: str | None) -> None:
+    """No await may follow this, or a cancellation could lose the signal that it takes."""
     if wait.offer is not None:
-        _loaded(control, info.name or "", wait.offer[1])  # One that cannot be loaded stays in the queue.
+        _loaded(control, name or "", wait.offer[1])  # One that cannot be loaded stays in the queue.
         control.take(call, *wait.offer)
-    elif info.name is None:
+    elif name is None:
         control.record("woke", call, None, None)
     else:
         control.record("timed out", call)
-        journal.record((records.INCOMPLETE, time.time()))  # So that a retry may make other effects than follow now.
+        # This lets a retry make other effects than those that follow now.
+        control.journal.record((records.INCOMPLETE, time.time()))
 
 
 async def _is_at_rest(control: RunControl) -> bool:

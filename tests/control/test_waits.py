@@ -125,6 +125,29 @@ async def test_a_wait_that_is_cut_off_takes_no_signal():
     assert state() == "finished"
 
 
+@pytest.mark.parametrize("limit", [lambda: ag.budget(0.002), lambda: asyncio.timeout(0.002)], ids=["budget", "asyncio"])
+def test_polling_with_short_waits_loses_no_signal(limit):
+    def send():
+        for number in range(100):
+            runs.signal("r", "job", number)
+            time.sleep(0.002)
+
+    async def main():
+        got = []
+        async with ag.resumable("r"):
+            sending = asyncio.create_task(asyncio.to_thread(send))
+            while not sending.done():
+                with contextlib.suppress(TimeoutError):
+                    async with limit():
+                        got.append(await ag.wait_for("job"))
+            with contextlib.suppress(TimeoutError):
+                while True:
+                    got.append(await ag.wait_for("job", timeout=0))
+        return got
+
+    assert asyncio.run(main()) == list(range(100))
+
+
 @virtual
 async def test_a_timeout_replays_until_the_run_is_retried():
     async def main():
