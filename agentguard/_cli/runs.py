@@ -12,6 +12,7 @@ import click
 
 from agentguard._budgets.timings import show as show_seconds
 from agentguard._cli.options import EXIT_INCOMPLETE, Duration, console, json_option, plain, print_json, store_option
+from agentguard._cli.scan.outputs import remove_orphans
 from agentguard._runs import admin
 from agentguard._runs.inspection import CallInfo, RunInfo, find_run, inspect_run
 from agentguard._runs.states import STATES
@@ -293,6 +294,7 @@ def match(run_id: str, call_id: str, store: str | None, as_json: bool) -> None:
 def delete(run_id: str, store: str | None, as_json: bool) -> None:
     """Delete a run. If it made effects, its id then needs a fresh start."""
     admin.delete_run(run_id, store=store)
+    remove_orphans(open_store(store))
     _done(as_json, {"deleted": [run_id]}, f"Deleted {run_id}.")
 
 
@@ -304,6 +306,7 @@ def delete(run_id: str, store: str | None, as_json: bool) -> None:
 def prune(older_than: float, unfinished: bool, store: str | None, as_json: bool) -> None:
     """Delete old finished runs."""
     deleted, unsettled = admin.prune(open_store(store), older_than, unfinished)
+    remove_orphans(open_store(store))
     line = f"Deleted {len(deleted):,} run{'s' * (len(deleted) != 1)}."
     notice = f" {admin.unsettled_notice(unsettled)}." if unsettled else ""
     _done(as_json, {"deleted": deleted} | ({"unsettled": unsettled} if unsettled else {}), line + notice)
