@@ -134,7 +134,7 @@ class RunControl:
             for name, keys in found.items():
                 while keys and name in self._queues:
                     message = inbox.read(store, keys[0])
-                    if message is not None and not self._offer(name, keys[0], message):
+                    if message is not None and not self._offer(name, keys, message):
                         break
                     keys.popleft()
 
@@ -151,8 +151,11 @@ class RunControl:
             self._unclaimed.update(found)
         return found
 
-    def _offer(self, name_digest: str, key: str, message: inbox.Message) -> bool:
+    def _offer(self, name_digest: str, keys: deque[str], message: inbox.Message) -> bool:
+        key = keys[0]
         with self._lock:
+            if self._unclaimed.get(name_digest) is not keys:
+                return False  # An earlier signal has been given back meanwhile, and the next look finds it.
             waiting = self._queues.get(name_digest, ())
             wait = next((each for each in waiting if each.sent_by is None or message.sent_at <= each.sent_by), None)
             if wait is None:
