@@ -84,7 +84,7 @@ class CallGroup:
             loop = find_loop()
             task, began = task_here(loop), loop.now() if loop else 0.0
             outer = current_trail.get()
-            thread, failures = threading.get_ident(), outer and outer.failures
+            thread, failures = threading.get_ident(), None if outer is None else outer.failures
         else:
             task, began, failures = start.strand.task, start.at, start.failures
             thread = owner.thread if owner else start.branch.thread
@@ -302,7 +302,7 @@ class _NamedBranch:
 
     def __enter__(self) -> None:
         run = _current_run()
-        self._outer.append(run and group_of(run).trail())
+        self._outer.append(None if run is None else group_of(run).trail())
         if run is not None:
             group = group_of(run)
             group.open(self._label)

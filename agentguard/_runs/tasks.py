@@ -59,6 +59,7 @@ def _hint(frames: Iterable[FrameType]) -> bytes:
 
 def _names_in(value: Any) -> list[object]:
     """The strings and whole numbers that are, or are directly in, an argument. Lists are left out, as they grow."""
+    parts: Iterable[Any]
     if type(value) is dict:
         parts = value.values()
     elif type(value) in _NAMES or isinstance(value, tuple):
@@ -70,7 +71,7 @@ def _names_in(value: Any) -> list[object]:
 
 
 def _frames_of(task: Any) -> Iterator[FrameType]:
-    awaited = task.get_coro() if isinstance(task, asyncio.Task) else getattr(task, "coro", None)
+    awaited: Any = task.get_coro() if isinstance(task, asyncio.Task) else getattr(task, "coro", None)
     while (frame := getattr(awaited, "cr_frame", None)) is not None:
         yield frame
         awaited = awaited.cr_await

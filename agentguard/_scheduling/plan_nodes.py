@@ -17,6 +17,7 @@ from agentguard._budgets.context import CallContext, InnerContext
 from agentguard._codec.known import KnownTypes
 from agentguard._isolation.threads import is_async
 from agentguard._runs.nodes import JournaledNode
+from agentguard._runtime.loop import running_loop
 from agentguard._steps.admission import describe
 from agentguard._steps.attempt import Attempt, current_attempt
 from agentguard._steps.breaker import Breaker
@@ -82,7 +83,7 @@ class NodeCall(InnerContext):
 
     def outcome_unknown(self) -> OutcomeUnknown | None:
         """After it was cut off: the error for an effect that it left unsettled."""
-        return self._journaled and self._journaled.first_unknown()
+        return None if self._journaled is None else self._journaled.first_unknown()
 
     def _spec(self) -> Spec:
         options = self.node.options.copy()
@@ -101,7 +102,7 @@ class NodeCall(InnerContext):
 
     async def _body(self) -> Any:
         attempt, function = current_attempt(), self.node.function
-        spec, self.began = attempt.spec, attempt.scope and attempt.scope.now()
+        spec, self.began = attempt.spec, running_loop().now()
         if attempt.work is None:
             attempt.work = describe(spec, (), {}, attempt.outer)  # A node always has a history.
         undecided = self._unstated and spec.idempotent

@@ -69,7 +69,7 @@ async def call_step(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         if attempt.work is not None or attempt.number > 1 or spec.hedge is not None:
             tracing.attempt_ended(attempt, "", None)
         if attempt.journaled is not None:
-            changes = attempt.watch and attempt.watch.changes()
+            changes = None if attempt.watch is None else attempt.watch.changes()
             await attempt.journaled.save(result, attempt.number, substitute, attempt.provisional, changes)
         if substitute or attempt.provisional:
             outcome = "degraded"
@@ -81,7 +81,7 @@ async def call_step(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         outcome, error_type = tracing.classify(attempt, error)
         tracing.attempt_ended(attempt, "" if outcome == "cancelled" else "raised", error)
         if attempt.journaled is not None:
-            changes = attempt.watch and attempt.watch.changes()
+            changes = None if attempt.watch is None else attempt.watch.changes()
             attempt.journaled.fail(error, attempt.number, outcome, error_type, changes)
         raise
     finally:
@@ -198,6 +198,6 @@ def _run_alone(attempt: Attempt) -> Awaitable[Any]:
 def unjournaled() -> Scope:
     """A block whose steps keep to the budget, and are neither saved nor replayed. They must be idempotent."""
     outer, scope = current_scope(), internal_scope()
-    scope.call = InnerContext(outer and outer.call)
+    scope.call = InnerContext(None if outer is None else outer.call)
     scope.call.run = None
     return scope

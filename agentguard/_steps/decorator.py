@@ -63,7 +63,7 @@ def step(  # type: ignore[overload-overlap]
 def step(function: Callable[P, T], /, **options: Unpack[StepOptions]) -> Step[P, Coroutine[Any, Any, T]]: ...
 @overload
 def step(**options: Unpack[StepOptions]) -> _Decorator: ...
-def step(  # type: ignore[misc]  # mypy does not compare keywords with an unpacked TypedDict.
+def step(
     function: Any = None,
     /,
     *,

@@ -67,7 +67,7 @@ def graph_task() -> tuple[bytes, object] | None:
     are random until a checkpoint is stored, so the label is made of the thread, the step and the node instead.
     """
     runnables = sys.modules.get("langchain_core.runnables.config")
-    config = runnables and runnables.var_child_runnable_config.get()
+    config: Any = runnables and runnables.var_child_runnable_config.get()
     settings = config and config.get("configurable")
     if not settings or not settings.get("__pregel_checkpointer") or "langgraph_step" not in config.get("metadata", ()):
         return None

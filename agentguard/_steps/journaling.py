@@ -10,7 +10,7 @@ from agentguard._base.errors import CheckpointError
 from agentguard._budgets.context import NOTHING, RunContext
 from agentguard._budgets.scope import Scope
 from agentguard._runs import records
-from agentguard._runs.calls import JournaledCall
+from agentguard._runs.calls import UNREPEATABLE, JournaledCall
 from agentguard._runs.context import CallGroup, group_of
 from agentguard._runs.nodes import JournaledNode
 from agentguard._runs.trails import ITEM, POSITION, Branch, digest_of, item_label
@@ -54,7 +54,7 @@ async def wait_for_replay(attempt: Attempt) -> tuple[Any, Exception | None]:
         await call.settle()
         call.saved = call.begin(outer)
     pin = call.pin
-    if call.changes is not None and (call.saved is not None or (pin and call.changes != changes.UNREPEATABLE)):
+    if call.changes is not None and (call.saved is not None or (pin and call.changes != UNREPEATABLE)):
         changes.make_again(call, call.changes, call.arguments)
     if call.saved is not None:
         if call.was_substitute:
@@ -102,7 +102,7 @@ def _identify(attempt: Attempt, group: CallGroup) -> JournaledCall:
         identifier = identifier_of(spec)
     step = journal.steps.meet(identifier.identity)
     arguments, receiver = identifier.arguments(attempt.args, attempt.kwargs)
-    cause = attempt.parent and attempt.parent.cause
+    cause = None if attempt.parent is None else attempt.parent.cause
     if identifier.key is None:
         identifying: Any = identifier.counted(arguments, step, cause)
     else:
