@@ -14,6 +14,7 @@ from agentguard._codec.off_loop import decode_off_loop, encode_off_loop
 from agentguard._runs import divergence, expiries, records, saved_errors, tasks
 from agentguard._runs.context import Caller, CallGroup, task_here
 from agentguard._runs.failures import can_be_pinned
+from agentguard._runs.journal import WRITE_GRACE
 from agentguard._runs.known_steps import Identity, KnownStep
 from agentguard._runs.order import Order
 from agentguard._runs.records import (
@@ -256,7 +257,7 @@ class JournaledCall(Caller):
         if self.graph_ids is not None:
             self.graph_ids.append(key)
         if outer.parent is not None and outer.parent.call is outer.call:
-            self._tail = expiries.Tail(key)
+            self._tail = expiries.Tail(key, self.began)
             self._cut_by = expiries.enter(state, outer, self._tail, self.strand, self.is_saved, self.loop)
         if not self.is_saved:
             return None
@@ -285,7 +286,7 @@ class JournaledCall(Caller):
 
     def replay_at_once(self, value: bytes) -> Any:
         """Return the saved result, or ``NOTHING`` if there is something to wait for first."""
-        if len(value) > LARGE:
+        if len(value) > LARGE or (self._tail is not None and self._tail.comes_after is not None):
             return NOTHING
         if self.group.saved.concurrent and (order := self._order()) is not None and not order.goes_at_once(self.key):
             return NOTHING
@@ -303,6 +304,8 @@ class JournaledCall(Caller):
             raise self._unloadable(error) from error
         if (order := self._order()) is not None and not order.goes_at_once(self.key):
             await order.wait_for_turn(self.key, self.loop)
+        if self._tail is not None and self._tail.comes_after is not None:
+            await self._tail.comes_after.wait_for_earlier(self.key, self.loop)
         return self._replayed(result)
 
     def _replayed(self, result: object) -> Any:
@@ -331,6 +334,11 @@ class JournaledCall(Caller):
         assert pin is not None
         if pin.kind == records.CANCELLED:
             await self.loop.sleep(pin.detail)
+            if pin.items is not None:
+                raise CheckpointError(
+                    f"stream {self.name!r} is read further than run {self.journal.run_id!r} had read it when it acted "
+                    "on its items. To read it anew, enter the run with retry=True"
+                )
             self.pin = None
             self.journal.record((records.UNPIN, ((self.key, self.tries),), None))
             return None
@@ -495,9 +503,18 @@ class JournaledCall(Caller):
         self._stop(keep_partial=standing != FINAL)
         seconds = time.time() - self.started
         record = *self._head(records.RESULT), seconds, attempts, standing, value, self.place(), changes
+        before = gone_on = None
+        if self.flags & (ASIDE | OTHER_THREAD) == ASIDE:
+            before, gone_on = self.branch.last_saved, self.loop.flag()
+            self.branch.last_saved = gone_on
         try:
             await journal.commit(record, outlast_cancellation=True, effect=is_effect)
+            if before is not None and not before.is_set():
+                # trio wakes the tasks of one commit in any order, and a replay goes by the journal's.
+                await self.loop.wait(before, WRITE_GRACE, shielded=True)
         finally:
+            if gone_on is not None:
+                gone_on.set()
             # Also if cancelled meanwhile: the record is on its way, and a retry must not take the call for lost.
             self._saved(record, standing)
         if standing != FINAL:
@@ -549,8 +566,10 @@ class JournaledCall(Caller):
         failure, was_cut = None, self.outer.expired_scope() is not None
         if self._tail is not None:
             self._tail.was_cut = was_cut
-        if self.pin is not None or (ran and not (was_cut and outcome == "cancelled")):
-            if isinstance(error, self.loop.cancelled):
+        is_cut = was_cut and outcome == "cancelled"  # The budget's own expiry is the failure then.
+        if self.pin is not None or (ran and (self.items or not is_cut)):
+            was_left = self.consumer is not None and not isinstance(error, Exception)
+            if isinstance(error, self.loop.cancelled) or was_left or is_cut:
                 failure = self._failure(records.CANCELLED, None, changes)
             elif isinstance(error, Exception):
                 failure = self._failure(records.RAISED, error, changes)

@@ -3,6 +3,7 @@
 A budget has no identity of its own. It is known by the last call that each task made inside it.
 """
 
+import itertools
 from collections.abc import Iterator
 from math import inf
 
@@ -20,9 +21,16 @@ class Tail:
 
     ended: float | None = None
     was_cut = False
+    comes_after: "Replay | None" = None
+    """Set if other tasks had got to their last calls before this one ended, and have not yet this time."""
 
-    def __init__(self, key: bytes) -> None:
+    def __init__(self, key: bytes, began: float) -> None:
         self.key = key
+        self.began = began
+
+    @property
+    def last_seen(self) -> float:
+        return self.began if self.was_cut or self.ended is None else self.ended
 
 
 class Watch:
@@ -40,10 +48,9 @@ class Watch:
             return self.replay.pin_id, self.replay.pin
         if not (self.replays and self.tails):
             return None
-        tails = sorted((tail.key, depth, tail.was_cut or tail.ended is None) for tail, depth in self.tails.values())
-        ends = [tail.ended for tail, _ in self.tails.values() if tail.ended is not None and not tail.was_cut]
-        gap = max(0.0, scope.now() - max(ends)) if ends else 0.0
-        expiry = Expiry(scope.name, scope.elapsed, gap, tuple(tails))
+        last = sorted(self.tails.values(), key=lambda each: each[0].last_seen)
+        tails = tuple((tail.key, depth, tail.was_cut or tail.ended is None) for tail, depth in last)
+        expiry = Expiry(scope.name, scope.elapsed, max(0.0, scope.now() - last[-1][0].last_seen), tails)
         return (digest_of(ascii(tails).encode()), 0), Pin(EXPIRED, expiry)
 
 
@@ -54,18 +61,35 @@ class Replay:
         self.pin_id, self.pin = pin_id, pin
         self._scope, self._loop = scope, loop
         self._expiry = Expiry(*pin.detail)
-        self._unmet = {key: was_cut for key, _, was_cut in self._expiry.tails}
+        self._unmet: dict[bytes, bool | None] = {key: was_cut for key, _, was_cut in self._expiry.tails}
+        """Whether each was cut, or None while it waits for those before it."""
         self._busy: set[object] = set()
         """The tasks that are past their last call, and may still be using its result."""
 
-    def meets(self, key: bytes, task: object) -> bool:
-        """Note one of the last calls, and return whether it was cut."""
-        was_cut = self._unmet.pop(key, None)
+    def meets(self, tail: Tail, task: object) -> bool:
+        """Note a call, and return whether it was cut."""
+        was_cut = self._unmet.get(tail.key)
         if was_cut is False and task is not self._loop.live.get(self._scope):
             self._busy.add(task)
-        if was_cut is not None and not self._unmet and self._expiry.gap:
-            self._loop.call_at(self._loop.now() + self._expiry.gap, self._expire)
+        if was_cut is False and next(iter(self._unmet)) != tail.key:
+            tail.comes_after = self
+            self._unmet[tail.key] = None
+        elif was_cut is not None:
+            self._pass(tail.key)
         return bool(was_cut)
+
+    def _pass(self, key: bytes) -> None:
+        del self._unmet[key]
+        if not self._unmet and self._expiry.gap:
+            self._loop.call_at(self._loop.now() + self._expiry.gap, self._expire)
+
+    async def wait_for_earlier(self, key: bytes, loop: Loop) -> None:
+        """What a task does after its last call may take no longer than it could."""
+        async for waited in polls(loop):
+            ahead = itertools.takewhile(lambda each: each[0] != key, self._unmet.items())
+            if all(was_cut is None for _, was_cut in ahead) or waited > self._expiry.elapsed:
+                break
+        self._pass(key)
 
     def _expire(self) -> None:
         if self._scope.ended is None:
@@ -110,7 +134,7 @@ def enter(state: State, outer: Scope, tail: Tail, strand: Strand, is_saved: bool
         if scope.deadline != inf or scope.reschedulable or scope.calls is not None:
             watch = _watch_of(scope)
             watch.tails[strand.number] = tail, depth
-            if watch.replay is not None and (watch.replay.meets(tail.key, strand.task) or not is_saved):
+            if watch.replay is not None and (watch.replay.meets(tail, strand.task) or not is_saved):
                 cut_by = watch.replay
     return cut_by
 

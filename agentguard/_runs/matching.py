@@ -295,6 +295,7 @@ def _item_has_changed(call: Seeker, saved_label: bytes) -> bool:
         names = [*getattr(item, "__dict__", ()), *getattr(type(item), "__slots__", ())]
         parts = [getattr(item, name, None) for name in names]
     parts = [part for part in parts if not isinstance(part, bool | None)]
-    if not (call.flags & KEYED or any(value is part for value in call.arguments.values() for part in parts)):
+    values = *call.arguments.values(), *call.arguments.get("*", ())
+    if not (call.flags & KEYED or any(value is part for value in values for part in parts)):
         return False
     return branch.items is None or not branch.items.include(item_in(saved_label))

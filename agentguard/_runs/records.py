@@ -126,9 +126,9 @@ class Expiry(NamedTuple):
     name: str | None
     elapsed: float
     gap: float
-    """The seconds between the end of the last call that was not cut, and the expiry."""
+    """The seconds between the last start or end of a call inside, and the expiry."""
     tails: tuple[tuple[bytes, int, bool], ...]
-    """Each task's last call inside: its id, how many budgets lay between it and this one, and whether it was cut."""
+    """Each task's last call, in order: its id, how many budgets lay between it and this one, and whether it was cut."""
 
 
 PLACE_AT = {RUNNING: 6, INTENT: 9, RESULT: 10, FAILURE: 10}

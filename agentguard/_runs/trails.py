@@ -7,6 +7,7 @@ from typing import Protocol
 
 from agentguard._budgets.context import NOTHING
 from agentguard._runs.records import Labels, Pin, PinId
+from agentguard._runtime.loop import Flag
 
 # The first byte of a branch's label.
 NAMED = b"n"
@@ -83,6 +84,8 @@ class Branch:
     items: Items | None = None
     entered_after = b""
     """The call that ended before its task entered it."""
+    last_saved: Flag | None = None
+    """Set once the side task that saved a result most recently has gone on."""
     running = 0
     begun = 0
     others_failures: list[Failure] | None = None

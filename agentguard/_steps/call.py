@@ -172,7 +172,7 @@ def _first_attempt(attempt: Attempt) -> Awaitable[Any]:
         import agentguard._steps.admission as admission
 
         attempt.work = admission.describe(spec, attempt.args, attempt.kwargs, attempt.outer)
-        if spec.hedge is None:
+        if spec.hedge is None and attempt.watch is None:
             return admission.admit_and_run(attempt, attempt.work)
     elif spec.hedge is None:
         return attempt.run_body(attempt.new_scope())
@@ -192,7 +192,9 @@ def _run_alone(attempt: Attempt) -> Awaitable[Any]:
         return attempt.run_body(attempt.new_scope())
     from agentguard._steps.admission import admit_and_run
 
-    return admit_and_run(attempt, attempt.work)
+    admitted = admit_and_run(attempt, attempt.work)
+    runs_here = attempt.spec.invoke is attempt.spec.function
+    return attempt.watch.observe(admitted) if attempt.watch is not None and runs_here else admitted
 
 
 def unjournaled() -> Scope:

@@ -1,13 +1,15 @@
 """What a step does to its arguments, saved with its result so that a replay does the same to them."""
 
+import asyncio
 import dataclasses
 import enum
 import shlex
+import types
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Coroutine, Generator
 from contextlib import suppress
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgpack
 
@@ -25,6 +27,8 @@ T = TypeVar("T")
 
 IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 _ADDED, _WHOLE = range(2)
+_MOST_GLANCED = 16
+_JOINS = ("__aexit__", "_wait", "_wait_for_one", "wait_for", "to_thread", "run_sync", "to_thread_run_sync", "call_step")
 
 
 def _snapshot(value: object) -> bytes | None:
@@ -36,6 +40,27 @@ def _snapshot(value: object) -> bytes | None:
             return fingerprint(value)
         except CheckpointError:
             return None
+
+
+def _glance_at(value: object, depth: int = 2) -> object:
+    """Something quick to make that most changes to a value alter."""
+    if type(value) in IMMUTABLE:
+        return value if type(value) is not float else repr(value)
+    parts: Any = value.values() if isinstance(value, dict) else getattr(value, "__dict__", {}).values() or value
+    if not isinstance(parts, Collection) or hasattr(value, "__array__"):
+        return id(value)
+    if not depth or len(parts) > _MOST_GLANCED:
+        return len(parts)
+    return [_glance_at(part, depth - 1) for part in parts]
+
+
+def _waits_for_helpers(attempt: object, awaited: object) -> bool:
+    """Whether it is waiting for tasks or threads, which are then likely its own."""
+    while (frame := getattr(attempt, "cr_frame", None)) is not None:
+        if frame.f_code.co_name in _JOINS:
+            return True
+        attempt = attempt.cr_await  # type: ignore[attr-defined]
+    return isinstance(awaited, asyncio.Task) or type(awaited).__name__ == "_GatheringFuture"
 
 
 def _may_change(value: object) -> bool:
@@ -69,10 +94,15 @@ class ArgumentWatch:
         self._before: dict[str, tuple[Any, bytes, int]] = {}
         self._held: dict[str, tuple[tuple[int, int], _Holders, int]] = {}
         self._changes: bytes | None = None
+        self._glances: dict[str, object] = {}
+        self._own: set[str] = set()
+        self._others: set[str] = set()
+        """Those that changed while the step's task was suspended."""
         scratch = call.journal.scratch
         for name, value in arguments.items():
             if _may_change(value) and (snapshot := _snapshot(value)) is not None:
                 self._before[name] = value, snapshot, len(value) if type(value) in (list, dict) else -1
+                self._glances[name] = _glance_at(value)
                 # A step that hands its argument on to a step inside it is not sharing it with another task.
                 lender = next((each for each in ancestors_of(call) if _has(each.arguments, value)), None)
                 holders = scratch.setdefault(key := (id(value), id(lender)), _Holders())
@@ -80,6 +110,37 @@ class ArgumentWatch:
                 holders.begun += 1
                 self._held[name] = key, holders, -1 if holders.running else holders.begun
                 holders.running += 1
+
+    @types.coroutine
+    def observe(self, attempt: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+        """Await an attempt, and note which changes are made by its own task."""
+        resume, given = attempt.send, None
+        while True:
+            try:
+                awaited = resume(given)
+            except StopIteration as returned:
+                self._glance(self._own)
+                return cast(T, returned.value)
+            except BaseException:
+                self._glance(self._own)
+                raise
+            self._glance(self._own)
+            try:
+                resume, given = attempt.send, (yield awaited)
+            except BaseException as error:
+                resume, given = attempt.throw, error  # type: ignore[assignment]
+            suspended: set[str] = set()
+            self._glance(suspended)
+            if suspended:
+                self._others |= suspended
+                self._own |= suspended if _waits_for_helpers(attempt, awaited) else set()
+
+    def _glance(self, changed: set[str]) -> None:
+        for name, (value, _, _) in self._before.items():
+            seen = _glance_at(value)
+            if self._glances[name] != seen:
+                self._glances[name] = seen
+                changed.add(name)
 
     def changes(self) -> bytes | None:
         """When the call ends. None if it changed nothing."""
@@ -90,6 +151,8 @@ class ArgumentWatch:
             if not holders.running:
                 self._call.journal.scratch.pop(key, None)
         changed = {name: was for name, was in before.items() if _snapshot(was[0]) != was[1]}
+        changed = {name: was for name, was in changed.items() if name in self._own or name not in self._others}
+        shared |= self._others
         if not changed:
             return self._changes
         if self._is_stream or not shared.isdisjoint(changed):

@@ -3,9 +3,12 @@
 import functools
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
+from agentguard._budgets.scope import current_scope
 from agentguard._codec.fingerprints import fingerprint
+from agentguard._runs.context import CallGroup
 from agentguard._runs.trails import NAMED
 
 _CONTEXTS = {
@@ -84,3 +87,39 @@ def graph_task() -> tuple[bytes, object] | None:
         repr(metadata.get("langgraph_path")),
     )
     return NAMED + fingerprint(place), settings.get("__pregel_scratchpad")
+
+
+class InterruptCount:
+    """Stands in for a graph task's count of ``interrupt()`` calls, by which LangGraph hands out the answers.
+
+    A step that replays does not call ``interrupt()`` again, so the next step to call it would get that step's answer.
+    """
+
+    def __init__(self, count: Callable[[], int]) -> None:
+        self._count = count
+        self._made = 0
+
+    @classmethod
+    def of(cls, execution: Any) -> "InterruptCount | None":
+        count = getattr(execution, "interrupt_counter", None)
+        if count is not None and not isinstance(count, cls):
+            object.__setattr__(execution, "interrupt_counter", count := cls(count))
+        return count
+
+    def __call__(self) -> int:
+        self._made += 1
+        scope = current_scope()
+        group = scope.call.run if scope is not None and scope.call is not None else None
+        while isinstance(group, CallGroup) and group.owner is not None:
+            group.remember(_note_name(group.owner.key), b"%d" % self._made)
+            group = group.owner.group
+        return self._count()
+
+    def skip(self, group: CallGroup, replayed: bytes) -> None:
+        while self._made < int(group.recall(_note_name(replayed)) or 0):
+            self._made += 1
+            self._count()
+
+
+def _note_name(call: bytes) -> str:
+    return f"interrupts in {call.hex()}"

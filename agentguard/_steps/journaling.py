@@ -17,7 +17,7 @@ from agentguard._runs.trails import ITEM, POSITION, Branch, digest_of, item_labe
 from agentguard._runtime.loop import running_loop
 from agentguard._steps import changes
 from agentguard._steps.attempt import Attempt
-from agentguard._steps.frameworks import graph_task
+from agentguard._steps.frameworks import InterruptCount, graph_task
 from agentguard._steps.identity import Identifier, identifier_of, loose_digest
 from agentguard._steps.options import Spec, unwrap_partial
 from agentguard._steps.quota import mark_exhausted
@@ -109,9 +109,11 @@ def _identify(attempt: Attempt, group: CallGroup) -> JournaledCall:
         identifying = identifier.key(*attempt.args, **attempt.kwargs)
     digest = identifier.digest(identifying)
 
-    trail, graph_ids = group.trail(), None
-    if "langgraph.pregel" in sys.modules and (task := graph_task()) is not None and not group.is_inside(task[1]):
-        trail, graph_ids = group.in_graph_task(trail, *task, loop)
+    trail, graph_ids, interrupts = group.trail(), None, None
+    if "langgraph.pregel" in sys.modules and (task := graph_task()) is not None:
+        interrupts = InterruptCount.of(task[1])
+        if not group.is_inside(task[1]):
+            trail, graph_ids = group.in_graph_task(trail, *task, loop)
     consumer = spec.consumer
     call = JournaledCall(group, identifier.identity, step, trail, loop, arguments, consumer and consumer.task)
     if graph_ids is not None:
@@ -138,6 +140,8 @@ def _identify(attempt: Attempt, group: CallGroup) -> JournaledCall:
         _check_owner(call, digest, fields)
     has_older = step.old_digests or unkeyed is not None
     call.find(digest, functools.partial(identifier.older, step, identifying, unkeyed) if has_older else None)
+    if interrupts is not None and (group.is_finished(call.key) or (call.key, 0) in journal.state.pinned):
+        interrupts.skip(group, call.key)
     return call
 
 

@@ -93,7 +93,7 @@ async def in_a_task_group(shop):
 
 async def wrapped_in_a_step(shop):
     with suppress(ConnectionError):
-        return await ag.step(shop.in_stock.with_options(name="outer").__call__, idempotent=True, attempts=1)(1)
+        return await ag.step(lambda: shop.in_stock(1), idempotent=True, attempts=1)()
 
 
 @on_virtual_backends
