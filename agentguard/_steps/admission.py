@@ -22,7 +22,7 @@ NOTICEABLE_WAIT = 0.001
 def describe(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Scope | None) -> Work:
     """A call as history and predictions see it."""
     work = work_inside(outer, spec.name)
-    work.priority, work.origin, work.raced = spec.priority, spec.origin, spec.hedge is True
+    work.priority, work.origin = spec.priority, spec.origin
     if spec.size or spec.tenant or spec.features:
         try:
             if spec.tenant and (tenant := spec.tenant(*args, **kwargs)) is not None:

@@ -101,14 +101,14 @@ async def scan(
     only = None
     has_deadline = outer is not None and outer.deadline != inf
     if spec is not None and (wants_promise or (spec.is_predicted and has_deadline)) and isinstance(items, Sized):
-        from agentguard._steps.scan_forecast import ScanOutlook
+        from agentguard._steps.scan_forecast import ScanForecast
 
-        outlook = ScanOutlook(step, items, len(items), concurrency, scope.reserve)
-        await outlook.prepare()
-        if outlook.announce(on_promise) and refuse_hopeless:
-            only = outlook.saved.copy()
+        forecast = ScanForecast(step, items, len(items), concurrency, scope.reserve)
+        await forecast.prepare()
+        if forecast.announce(on_promise) and refuse_hopeless:
+            only = forecast.saved.copy()
         elif on_promise is not None:
-            on_progress = outlook.follow(on_promise, on_progress)
+            on_progress = forecast.follow(on_promise, on_progress)
     branches = None
     if run is not None and outer is not None:
         from agentguard._steps.journaling import ScanBranches
