@@ -398,7 +398,7 @@ def _session(program, world, store, run_id, backend):
 
     if backend == "asyncio":
         return ag.testing.run(main)
-    return anyio.run(main, backend="trio", backend_options={"clock": trio.testing.MockClock(autojump_threshold=0.002)})
+    return anyio.run(main, backend="trio", backend_options={"clock": trio.testing.MockClock(autojump_threshold=0)})
 
 
 def trial(seed, backend="asyncio"):

@@ -28,11 +28,12 @@ class Order:
         self._arrivals = 0
 
     def add(self, key: bytes, place: Place) -> None:
-        self._positions[key] = len(self._ended)
-        self._ended.append(key)
         self._followed.add(place.after)
-        if place.flags & (OVERLAPPED | ASIDE) and key in self._finished:
-            self._ranks[key] = len(self._ranks)
+        if place.flags & (OVERLAPPED | ASIDE):
+            self._positions[key] = len(self._ended)
+            self._ended.append(key)
+            if key in self._finished:
+                self._ranks[key] = len(self._ranks)
 
     def goes_at_once(self, key: bytes) -> bool:
         rank = self._ranks.get(key)

@@ -160,7 +160,7 @@ class State:
         group = self.groups.get(key)
         if group is None:
             group = self.groups[key] = {}
-        elif call in group:
+        elif call in group and record[0] != kinds.MOVED:
             del group[call]
         group[call] = place
         if place.same or place.flags & ASIDE:

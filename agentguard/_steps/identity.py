@@ -29,7 +29,9 @@ class Identifier:
         inner = unwrap_partial(function)
         named = inner if hasattr(inner, "__qualname__") else type(inner)
         # multiprocessing loads the main script under another name.
-        module = stored_module((getattr(named, "__module__", None) or "").replace("__mp_main__", "__main__"), named.__qualname__)
+        module = stored_module(
+            (getattr(named, "__module__", None) or "").replace("__mp_main__", "__main__"), named.__qualname__
+        )
         self.key = spec.key
         self.preset = function if isinstance(function, functools.partial) else None
         try:

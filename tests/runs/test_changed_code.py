@@ -127,7 +127,7 @@ async def test_another_object_never_gets_this_ones_result(make):
     receipts = await in_run(lambda: charge_all("ann", "bo"))
     assert len(set(receipts)) == 4
     assert await in_run(lambda: charge_all("bo", "ann")) == receipts[2:] + receipts[:2]
-    with pytest.raises(ag.CheckpointError, match="another value of (self.)?(_customer|name)"):
+    with pytest.raises(ag.CheckpointError, match=r"another value of (self\.)?(_customer|name)"):
         await in_run(lambda: charge_all("cy"))
 
 
@@ -137,7 +137,7 @@ async def test_with_a_key_fields_are_compared_only_within_an_entry():
     receipt = await in_run(lambda: keyed(Plain("token 1"), 5))
     async with ag.resumable("run"):
         assert await keyed(Plain("token 2"), 5) == receipt
-        with pytest.raises(ag.CheckpointError, match="two values of self._customer"):
+        with pytest.raises(ag.CheckpointError, match=r"two values of self\._customer"):
             await keyed(Plain("token 3"), 5)
 
 

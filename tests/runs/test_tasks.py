@@ -4,7 +4,7 @@ import asyncio
 import collections
 import itertools
 import time
-from contextlib import suppress
+from contextlib import nullcontext
 
 import anyio
 import pytest
@@ -189,7 +189,7 @@ async def test_a_branch_put_around_saved_calls_repeats_none(together):
 
     async def one(user, branched):
         await pause(user)
-        with ag.branch(user) if branched else suppress():
+        with ag.branch(user) if branched else nullcontext():
             return await new_box(), await new_box()
 
     boxes = []
