@@ -229,7 +229,8 @@ class Run:
             self.parked = all(isinstance(leaf, ours) for leaf in leaves(error))
         elif self._control.cancellation is not None and isinstance(error, Exception):
             error = self._control.cancellation  # Whatever the work made of being cut off.
-        await self._end(None if self.parked else error)
+        # An abandoned generator is closed in another task, which is no failure of the run.
+        await self._end(None if self.parked else exc if exc_type is GeneratorExit else error)
         if error is not None and error is not exc and not self.parked:
             raise error
         return self.parked
@@ -329,7 +330,7 @@ def _branch_id() -> bytes:
 
 def _reason(error: BaseException, scope: Scope) -> str:
     if scope.cut_by is not None and scope.cut_by is not scope:
-        return "the budget around it ran out"
+        return "the budget around it ran out, or was cancelled"
     error = next(leaves(error), error)
     try:
         text = str(error)

@@ -1,7 +1,6 @@
 """Where runs, history and models are kept. docs/stores.md describes each store and how to write one."""
 
 from agentguard._base.errors import CorruptData, RunLocked, StoreError
-from agentguard._stores.addresses import Address
 from agentguard._stores.limits import LimitRecord, SharedLimits, SharesLimits
 from agentguard._stores.protocol import (
     Append,
@@ -18,7 +17,7 @@ from agentguard._stores.protocol import (
     run_held,
     wrong_position,
 )
-from agentguard._stores.urls import default_url, open_store
+from agentguard._stores.urls import Address, default_url, open_store
 
 __all__ = [
     "Address",

@@ -162,7 +162,7 @@ class Bucket:
         config = AioConfig(
             connect_timeout=location.timeout / 3,
             read_timeout=location.timeout / 2,
-            retries={"mode": "standard", "total_max_attempts": 3},
+            retries={"mode": "standard", "total_max_attempts": 1},
             # Twice a call's share, so that a long read leaves connections for renewals.
             max_pool_connections=2 * CONNECTIONS,
             request_checksum_calculation="when_required",

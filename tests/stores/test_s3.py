@@ -1,5 +1,6 @@
 """The S3 store against moto, through a proxy that counts requests and can lose or delay them."""
 
+import asyncio
 import http.client
 import http.server
 import socket
@@ -9,9 +10,11 @@ import types
 
 import pytest
 
+import agentguard as ag
 from agentguard.stores import Append, CorruptData, RunLocked, StoreError, open_store
 from agentguard_s3 import bucket
 from tests.stores.servers import BUCKET, free_port, running_s3, shared_port
+from tests.stores.servers import minio_url as minio_url
 from tests.stores.servers import s3_url as s3_url
 
 LARGE = bytes(100_000)
@@ -32,6 +35,10 @@ class Relay(http.server.BaseHTTPRequestHandler):
         proxy = self.server
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         proxy.requests.append(types.SimpleNamespace(method=self.command, path=self.path, headers=self.headers))
+        if proxy.overloaded:
+            proxy.overloaded -= 1
+            self.send_error(503)
+            return
         hooks = proxy.hooks.pop(self.command, {})
         hooks.get("before", lambda: None)()
         status, headers, content = send(self.command, self.path, body, self.headers)
@@ -51,7 +58,7 @@ def proxy(s3_url):
         server.request_queue_size = 100
         server.server_bind()
         server.server_activate()
-        server.requests, server.hooks = [], {}
+        server.requests, server.hooks, server.overloaded = [], {}, 0
         server.store = open_store(f"{s3_url.rpartition(':')[0]}:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -159,3 +166,25 @@ def test_a_missing_bucket_and_a_dead_or_silent_server_are_store_errors(s3_url):
             with pytest.raises(StoreError, match=f"cannot use the store s3://{BUCKET}"):
                 store.acquire("run", "owner", 60)
             store.close()
+
+
+def test_a_run_with_the_longest_id_is_steered_on_minio(minio_url):
+    run_id = "../é" * 128
+
+    async def main():
+        async with ag.resumable(run_id, store=minio_url):
+            return await ag.step(asyncio.sleep)(0, await ag.wait_for("approval", park=True))
+
+    assert asyncio.run(main()) is None
+    ag.runs.signal(run_id, "approval", LARGE, store=minio_url)
+    assert [entry.run_id for entry in ag.runs.list_runs(state="interrupted", store=minio_url)] == [run_id]
+    assert asyncio.run(main()) == asyncio.run(main()) == LARGE
+    ag.runs.delete_run(run_id, store=minio_url)
+    with pytest.raises(ag.CheckpointError, match="was deleted"):
+        asyncio.run(main())
+
+
+def test_a_server_that_is_overloaded_for_a_while_is_waited_for(proxy):
+    proxy.overloaded = 5
+    assert proxy.store.put_blob("key", b"a")
+    assert (proxy.overloaded, proxy.store.get_blob("key")) == (0, b"a")

@@ -5,16 +5,16 @@ import sqlite3
 import stat
 import subprocess
 import threading
-import time
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from agentguard._stores.sqlite import blobs, database, journals
+from agentguard._stores.sqlite import SQLiteStore, blobs, database, journals
 from agentguard.stores import Append, CorruptData, RunLocked, StoreError, open_store
 from agentguard.stores.codec import seal, unseal
 from tests.stores.processes import finish, python, start
+from tests.support import eventually
 
 URL = "sqlite:///store.db"
 
@@ -47,8 +47,7 @@ def test_the_default_store_is_private_and_ignored_by_git(program):
 
 
 def test_commits_are_synced_to_a_write_ahead_log():
-    store = open_store(URL)
-    with store._database.transaction() as connection:
+    with database.Database(os.path.abspath("store.db"), 30).transaction() as connection:
         assert connection.execute("SELECT * FROM pragma_journal_mode, pragma_synchronous").fetchall() == [("wal", 2)]
 
 
@@ -72,8 +71,7 @@ def test_deleting_the_store_during_a_run_is_noticed():
     store = open_store()
     lease = write(store, "run", b"a")
     shutil.rmtree(".agentguard")
-    time.sleep(0.05)
-    assert isinstance(store.append([Append(lease, 1, [b"b"])])[0], RunLocked)
+    assert isinstance(eventually(lambda: store.append([Append(lease, 1, [b"b"])])[0]), RunLocked)
 
 
 @pytest.mark.parametrize(
@@ -164,9 +162,8 @@ def test_a_full_disk_is_a_store_error_and_loses_nothing():
     assert python(code) == "[None] [b'room again']"
 
 
-def test_a_writer_that_never_lets_go_is_a_store_error(monkeypatch):
-    monkeypatch.setattr(database, "PATIENCE", 0.05)
-    store = open_store(URL)
+def test_a_writer_that_never_lets_go_is_a_store_error():
+    store = SQLiteStore("store.db", patience=0.05)
     lease = write(store, "run")
     with closing(sqlite3.connect("store.db", isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
@@ -210,21 +207,16 @@ def test_hundreds_of_runs_share_a_batch():
     assert [store.read(str(n)) for n in range(400)] == [[b"%d" % n] * (n != 300) for n in range(400)]
 
 
-def test_journals_are_written_while_a_large_blob_is(monkeypatch):
-    store = open_store(URL)
-    lease = write(store, "run")
-    store.put_blob("model", b"old")
-    seen, writer, sleep = [], threading.current_thread(), blobs.time.sleep
-
+def test_journals_are_written_while_a_large_blob_is():
     def in_a_gap(seconds):
-        if threading.current_thread() is not writer:  # The clock is patched for every thread.
-            return sleep(seconds)
         other = threading.Thread(target=store.append, args=([Append(lease, len(seen), [b"a"])],))
         other.start()
         other.join()
-        return seen.append(store.get_blob("model"))
+        seen.append(store.get_blob("model"))
 
-    monkeypatch.setattr(blobs.time, "sleep", in_a_gap)
+    seen, store = [], SQLiteStore("store.db", pause=in_a_gap)
+    lease = write(store, "run")
+    store.put_blob("model", b"old")
     store.put_blob("model", bytes(4 * blobs.CHUNK))
     assert (seen, store.read("run")) == ([b"old"] * 3, [b"a"] * 3)
     assert store.get_blob("model") == bytes(4 * blobs.CHUNK)

@@ -5,7 +5,7 @@ A row of ``blobs`` with no key is either still being written or no longer wanted
 
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from agentguard._base.errors import CorruptData, StoreError
@@ -17,8 +17,9 @@ _SWEPT_AT_ONCE = 8
 
 
 class Blobs:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, pause: Callable[[float], object]) -> None:
         self._database = database
+        self._pause = pause
 
     def put_blob(self, key: str, data: bytes, *, if_absent: bool = False) -> bool:
         view = memoryview(data)
@@ -76,7 +77,7 @@ class Blobs:
         with self._database.transaction() as connection:
             started = time.monotonic()
             yield connection
-        time.sleep(min(time.monotonic() - started, 0.05))
+        self._pause(min(time.monotonic() - started, 0.05))
 
 
 def _add_chunk(connection: sqlite3.Connection, blob: int | None, chunk: memoryview) -> int | None:

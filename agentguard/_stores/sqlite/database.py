@@ -47,8 +47,9 @@ class _Slot:
 class Database:
     """Reads have a connection of their own, so that they never hold up a write."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, patience: float) -> None:
         self.path = path
+        self._patience = patience
         self._writer = _Slot()
         self._reader = _Slot()
         self._file: tuple[int, int] | None = None
@@ -92,7 +93,7 @@ class Database:
         if time.monotonic() - self._file_seen_at > _TRUST_FILE_FOR and not self._is_same_file():
             return False
         writer = self._writer
-        if not writer.lock.acquire(timeout=PATIENCE):
+        if not writer.lock.acquire(timeout=self._patience):
             raise self._busy()
         try:
             if writer.connection is None:
@@ -134,7 +135,7 @@ class Database:
         try:
             if self._file is not None and not self._is_same_file():
                 self.close()
-            if not slot.lock.acquire(timeout=PATIENCE):
+            if not slot.lock.acquire(timeout=self._patience):
                 raise self._busy()
             try:
                 yield
@@ -172,7 +173,7 @@ class Database:
         with self._connecting() as connection:
             for pragma in _PRAGMAS:
                 connection.execute(f"PRAGMA {pragma}").fetchall()
-            schema.set_up(connection, self.path, PATIENCE)
+            schema.set_up(connection, self.path, self._patience)
             return connection
 
     @contextmanager
@@ -182,7 +183,7 @@ class Database:
             connection = sqlite3.connect(
                 Path(self.path).as_uri() + "?mode=rw",
                 uri=True,
-                timeout=PATIENCE,
+                timeout=self._patience,
                 isolation_level=None,
                 check_same_thread=False,
                 cached_statements=256,
@@ -195,7 +196,7 @@ class Database:
             raise
 
     def _busy(self) -> StoreError:
-        return StoreError(f"the store {self.path} stayed busy for {PATIENCE:g} s")
+        return StoreError(f"the store {self.path} stayed busy for {self._patience:g} s")
 
     def _failure(self, error: Exception) -> CheckpointError:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF

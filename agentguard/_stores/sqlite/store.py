@@ -4,14 +4,14 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from agentguard._base.errors import CorruptData
 from agentguard._stores.limits import SharedLimits
 from agentguard._stores.protocol import Append, Label, Lease, RunEntry, lease_void, run_held
 from agentguard._stores.sqlite import journals
 from agentguard._stores.sqlite.blobs import Blobs
-from agentguard._stores.sqlite.database import Database
+from agentguard._stores.sqlite.database import PATIENCE, Database
 from agentguard._stores.sqlite.limits import SQLiteLimits
 
 _HELD = "run_id = ? AND token = ?"
@@ -30,8 +30,8 @@ class SQLiteStore(Blobs):
     parallel_calls = 2
     """More threads would only queue for its two connections."""
 
-    def __init__(self, path: str) -> None:
-        super().__init__(Database(os.path.abspath(path)))
+    def __init__(self, path: str, *, patience: float = PATIENCE, pause: Callable[[float], object] = time.sleep) -> None:
+        super().__init__(Database(os.path.abspath(path), patience), pause)
         self.url = f"sqlite:///{self._database.path}"
 
     def __repr__(self) -> str:
