@@ -147,7 +147,7 @@ class RequestBody:
             return None
         if fields.keys().isdisjoint(changes) and self._content.endswith(b"}"):
             # Writing a long conversation out again would take longer than all the rest.
-            return b"%b,%b" % (memoryview(self._content)[:-1], json.dumps(changes).encode()[1:])
+            return b",".join((memoryview(self._content)[:-1], json.dumps(changes).encode()[1:]))
         return json.dumps(fields | changes, separators=(",", ":")).encode()
 
     def _limit_name(self) -> str:

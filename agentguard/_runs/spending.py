@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from agentguard._base.logs import log_once
 from agentguard._budgets.meters import NONE, Spend
 from agentguard._runs import records
 from agentguard._runs.records import Record
+from agentguard._spend import is_capped
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,11 @@ class RunSpendBook:
         self._earlier, self._run_path = earlier, run_path
         self._note, self._commit, self._branch_id = note, commit, branch_id
         self._opened: Counter[str] = Counter()
+        if earlier.total and not earlier.limits and is_capped():
+            log_once(
+                "a cap around resumable() does not count what the run spent before it was resumed: "
+                "put the budget inside the run"
+            )
 
     def open_cap(self, path: str) -> tuple[str, Spend]:
         # Without the budgets around the run, which may differ from one entry to the next.

@@ -6,7 +6,7 @@ import itertools
 import operator
 from collections.abc import AsyncIterator, Callable, Collection, Generator, Iterator, Mapping
 from functools import lru_cache, partial
-from typing import Any, Literal
+from typing import Any, Literal, Never
 
 _DEPTH = 4
 """As deep as ``upload(files=[("field", ("name", file))])``, with a level to spare."""
@@ -46,6 +46,8 @@ def _shape(kind: type) -> Literal["stream", "mapping", "items", "other"]:
         return "mapping"
     if issubclass(kind, list | tuple):
         return "items"
+    if hasattr(kind, "execute") or any(base.__module__ == "unittest.mock" for base in kind.__mro__):
+        return "other"  # A database cursor is refilled by each query, and a mock only looks like an iterator.
     # Files are iterators. Wrappers such as NamedTemporaryFile's and a web framework's upload are not.
     is_wrapper = hasattr(kind, "read") and hasattr(kind, "seek")
     if issubclass(kind, Iterator | AsyncIterator) or is_wrapper or kind.__name__ in _DELEGATING_WRAPPERS:
@@ -86,7 +88,7 @@ def _collect_fields(argument: object, restorers: list[Restore]) -> None:
             restorers.append(partial(_is_at, field, position))
 
 
-def _is_unstarted(generator: Generator[object, object, object]) -> bool:
+def _is_unstarted(generator: Generator[object, Never, object]) -> bool:
     return inspect.getgeneratorstate(generator) == inspect.GEN_CREATED
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from agentguard._base.logs import log_once
 from agentguard._telemetry import conventions as names
 
 Attributes = dict[str, Any]
@@ -121,7 +122,11 @@ def request_headers(*, trusted: bool) -> dict[str, str]:
 
 @cache
 def _global_propagation() -> Any:
-    return importlib.import_module("opentelemetry.propagate")
+    try:
+        return importlib.import_module("opentelemetry.propagate")
+    except ValueError as error:
+        log_once("OTEL_PROPAGATORS names a propagator that is not installed, and is ignored", error)
+        return _propagator()
 
 
 class continue_trace:

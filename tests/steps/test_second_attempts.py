@@ -6,6 +6,7 @@ import io
 import logging
 import tempfile
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import anyio
 import pytest
@@ -139,7 +140,7 @@ async def test_what_cannot_be_rewound_is_not_retried(make, use):
     assert len(seen) == 1
 
 
-@pytest.mark.parametrize("make", [lambda: iter([1]), lambda: (number for number in [1])])
+@pytest.mark.parametrize("make", [lambda: iter([1]), lambda: (number for number in [1]), AsyncMock])
 @virtual
 async def test_an_iterator_that_was_not_touched_is_retried(make):
     upload, seen = flaky_reader(lambda source: None)

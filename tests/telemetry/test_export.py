@@ -147,3 +147,17 @@ def test_the_standard_variables_follow_the_specification(collector, monkeypatch,
         monkeypatch.setenv(f"OTEL_{name}", value.format(url=collector.url))
     code, output = run_script(SCAN, 30, 0)
     assert (code, bool(collector.spans), bool(collector.metrics), "{" in output) == (0, spans, metrics, printed)
+
+
+@pytest.mark.parametrize(("value", "sent"), [("", "True"), ("none", "False"), ("unheard-of", "True")])
+def test_a_guarded_client_follows_otel_propagators(monkeypatch, value, sent):
+    script = """
+        import httpx
+        import agentguard as ag
+
+        transport = httpx.MockTransport(lambda request: httpx.Response(200, text=str("traceparent" in request.headers)))
+        with ag.telemetry.continue_trace({"traceparent": f"00-{1:032x}-{1:016x}-01"}), ag.budget(30):
+            print(ag.http.guard(httpx.Client(transport=transport)).get("http://127.0.0.1").text, end="")
+    """
+    monkeypatch.setenv("OTEL_PROPAGATORS", value)
+    assert run_script(script) == (0, sent)
