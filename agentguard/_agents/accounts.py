@@ -17,8 +17,10 @@ from agentguard._runtime.process import on_fork
 from agentguard._spend import Hold, LastTurn, ModelRequest, hold_request, output_floor, spend_left
 
 NOTE_BYTES = 240
-MARGIN = 800
-"""Input tokens kept for a note, and for several tool results at their shortest."""
+MARGIN = 900
+"""Input tokens kept for a note and for a tool result or two at their shortest."""
+_PER_RESULT = 410
+"""The same for each result, with the call that it answers, once the number of calls is known."""
 _MARKER_BYTES = len(messages.shortened(10**9))
 _WORTH_GOING_ON = 2000
 """The least of its tool results, in bytes, that an agent gets to see if they are cut so that it can go on."""
@@ -74,6 +76,7 @@ class Account:
     async def hold(self, request: ModelRequest, tail: Tail, final: bool, patience: float) -> Grant:
         """Hold ``request``, with its new tool results shortened if the last turn could not afford them."""
         last, padded, most_bytes = self.last_turn, self.padded(request), None
+        last.margin = MARGIN
         if not last.started:
             return Grant(await hold_request(padded, last, final, patience))
         tokens = await last.fit(padded, patience)
@@ -86,6 +89,10 @@ class Account:
             most_bytes = _most_bytes(sizes, tokens - others)
             tokens = others + sum(min(size, most_bytes + _MARKER_BYTES) for size in sizes)
         return Grant(await hold_request(replace(request, input_tokens=tokens), last, final, patience), most_bytes)
+
+    def expect(self, results: int) -> None:
+        """Call it before the request is settled, which gives back what the last turn turns out not to need."""
+        self.last_turn.margin = max(MARGIN, NOTE_BYTES + _PER_RESULT * results)
 
     def release(self) -> None:
         """Give the last turn's money back. It is kept anew if the agent goes on after all."""

@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
 
+from agentguard._agents.model_steps import ModelSteps
 from agentguard._agents.models import task_name
-from agentguard._agents.requests import Contender, ModelSteps, Sent, Situation
+from agentguard._agents.requests import Contender, Sent, Situation
 from agentguard._agents.turns import only_reserve_left
 from agentguard._budgets.scope import current_scope, join_path
 from agentguard._runtime.loop import Flag, running_loop

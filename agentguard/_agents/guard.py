@@ -15,8 +15,7 @@ from agentguard._agents.conversations import Conversation
 from agentguard._agents.model_calls import ModelCalls
 from agentguard._agents.options import GuardOptions, Policy
 from agentguard._agents.own_loop import OwnLoop, mentions
-from agentguard._agents.run_bridge import run_of
-from agentguard._agents.saving import AS_IT_IS, Form, SavedValue
+from agentguard._agents.saving import AS_IT_IS, Form, SavedValue, run_of
 from agentguard._agents.tool_calls import Kind, ToolCall, ToolCalls
 from agentguard._agents.turns import Turn, only_reserve_left
 from agentguard._base import checks

@@ -101,4 +101,4 @@ def failed(tool: str, cause: str, may_have_acted: bool) -> str:
 
 
 def refused(tool: str) -> str:
-    return f"Tool {tool!r} was not run: what is left to spend is kept for your final answer. Give that answer now."
+    return f"Tool {tool!r} was not run: tools are no longer available. Give your final answer now."

@@ -6,13 +6,15 @@ from typing import Any
 from agentguard._agents.accounts import Account, parked
 from agentguard._agents.failover import Race
 from agentguard._agents.instructions import Instructions
+from agentguard._agents.model_steps import ModelSteps
 from agentguard._agents.options import Policy
-from agentguard._agents.requests import ModelSteps, Situation, usages_beside
-from agentguard._agents.run_bridge import RunContext, run_of
-from agentguard._agents.saving import SavedValue
+from agentguard._agents.requests import Situation, usages_beside
+from agentguard._agents.saving import SavedValue, run_of
 from agentguard._agents.sizes import Exchange
 from agentguard._agents.tails import AnyConversation, Tail, call_ids, link_of
 from agentguard._base.errors import BreakerOpen, BudgetExceeded, CheckpointError, SpendExceeded
+from agentguard._base.logs import log_once
+from agentguard._budgets.context import RunContext
 from agentguard._budgets.scope import Scope
 from agentguard._codec.fingerprints import fingerprint
 from agentguard._isolation.threads import call_hook
@@ -41,6 +43,11 @@ async def _ask_model(call: ModelCall) -> object:
     call.is_live = True
     sent = await Race(situation, call.steps, call.backups).run()
     reply, usage = sent.reply, sent.turn.usage
+    if sent.overran_hold:
+        log_once(
+            "a model request used more tokens than were held for it, so a cap may be passed. In your own loop, send "
+            "turn.messages and turn.max_output, and give call_model the instructions and tools"
+        )
     if others := usages_beside(situation, sent):
         reply = conversation.with_usage(reply, others)
     # What a replay needs in order to leave the conversation as this call did.
@@ -143,7 +150,7 @@ class ModelCalls:
         await conversation.keep(reply, edits)
         if (account := situation.account) is None:
             return
-        if conversation.wants_tools(reply) is False:
+        if not conversation.wants_tools(reply):
             account.release()
             return
         account.link, account.calls = (
@@ -151,9 +158,8 @@ class ModelCalls:
             call_ids(conversation, conversation.as_messages(reply)),
         )
         account.refuses_calls = bool(request.get("was_last"))
-        # With no usage to go by, the next request is measured whole.
-        tokens, account.counted_by = request.get("tokens"), request.get("model", "")
-        account.exchange = Exchange(conversation, sent, situation.instructions, tokens) if tokens else None
+        tokens, account.counted_by = request.get("tokens") or 0, request.get("model", "")
+        account.exchange = Exchange(conversation, sent, situation.instructions, tokens)
         if not call.is_live:
             await _keep_last_turn_again(account, situation)
         parked.park(account)
@@ -167,6 +173,7 @@ async def _keep_last_turn_again(account: Account, situation: Situation) -> None:
     """What an earlier entry kept for the last turn is not saved, and other agents would take it."""
     conversation, last = situation.conversation, account.last_turn
     request = account.request_for(conversation, situation.instructions, conversation.describe(conversation.model))
-    known = request.input_tokens if account.exchange is None else account.exchange.tokens
+    known = (account.exchange and account.exchange.tokens) or request.input_tokens
     last.started = True
+    account.expect(len(account.calls))
     await last.fit(replace(request, input_tokens=known + last.margin), 0)

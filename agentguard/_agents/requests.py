@@ -1,18 +1,17 @@
 """One model's part in a model call: its request, the hold for that, and the retries made in its SDK's place."""
 
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import count
 from math import inf
+from typing import cast
 
 from agentguard._agents import messages, sdk_retries
 from agentguard._agents.accounts import Account, Grant, as_request
 from agentguard._agents.conversations import Edits
-from agentguard._agents.models import Health, ModelInfo, task_name
-from agentguard._agents.options import Policy
-from agentguard._agents.run_bridge import forbid_retry, unjournaled
+from agentguard._agents.model_steps import ModelSteps
 from agentguard._agents.sizes import Size
 from agentguard._agents.tails import AnyConversation, Tail, call_ids
 from agentguard._agents.turns import Turn, only_reserve_left
@@ -22,13 +21,11 @@ from agentguard._budgets.scope import Scope, current_scope
 from agentguard._isolation.tasks import run_in_task
 from agentguard._runtime.loop import running_loop
 from agentguard._spend import Usage, cost_nothing, hold_request, spend_left
-from agentguard._steps.breaker import Breaker
-from agentguard._steps.decorator import step
+from agentguard._steps.call import unjournaled
 from agentguard._steps.errors import is_transient, retry_after
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_RETRY_AFTER = 0.5, 8.0, 60.0
 """As in OpenAI's and Anthropic's SDKs."""
-_MODELS_KEPT = 1024
 
 
 @dataclass(slots=True)
@@ -62,6 +59,13 @@ class Sent:
     """False if ``ask`` sent messages of its own."""
 
     @property
+    def overran_hold(self) -> bool:
+        usage, hold = self.turn.usage, self.grant.hold
+        if usage is None or hold.max_output is None or hold.request.unbounded:
+            return False
+        return usage.input + usage.output > hold.request.input_tokens + hold.max_output
+
+    @property
     def was_cut_by_cap(self) -> bool:
         usage, hold = self.turn.usage, self.grant.hold
         return hold.lowered and (self.turn.cut or (usage is not None and usage.output >= (hold.max_output or inf)))
@@ -70,7 +74,7 @@ class Sent:
 class Contender:
     """Asks one model. ``choose`` says whether this one's reply is the one that counts, once it has shown something."""
 
-    def __init__(self, situation: Situation, model: object, steps: "ModelSteps", choose: Callable[["Contender"], bool]):
+    def __init__(self, situation: Situation, model: object, steps: ModelSteps, choose: Callable[["Contender"], bool]):
         self.model = model
         self.info = situation.conversation.describe(model)
         self.health, self._step = steps.of(self.info)
@@ -96,7 +100,7 @@ class Contender:
             if self._step is None:
                 return await self.attempt()
             with unjournaled():
-                return await self._step(self)
+                return cast(Sent, await self._step(self.attempt))
         finally:
             if self._prepared is not None:
                 self._prepared.grant.hold.release()
@@ -191,14 +195,16 @@ class Contender:
         return sent
 
     async def _send(self, sent: Sent) -> None:
-        situation, hold = self._situation, sent.grant.hold
+        situation, conversation, hold = self._situation, self._situation.conversation, sent.grant.hold
         self.open, self.sent_at = sent, self._loop.now()
         self.on_sent()
         is_billed = True
         try:
             with hold:
                 try:
-                    sent.reply = await run_in_task(situation.conversation.ask, (sent.turn,), {})
+                    sent.reply = await run_in_task(conversation.ask, (sent.turn,), {})
+                    if situation.account is not None:
+                        situation.account.expect(len(call_ids(conversation, conversation.as_messages(sent.reply))))
                 finally:
                     if sent.turn.usage is not None:
                         hold.settle(sent.turn.usage)
@@ -218,7 +224,7 @@ class Contender:
             return False
         if self._shown_at is None:
             self._shown_at = self._loop.now()
-            forbid_retry(scope.call)  # A retry would show the same pieces again.
+            scope.call.forbid_retry()  # A retry would show the same pieces again.
         conversation.shown += text
         beat(scope, partial=conversation.shown or NOTHING)
         return True
@@ -226,39 +232,3 @@ class Contender:
 
 def usages_beside(situation: Situation, winner: Sent | None) -> list[Usage | None]:
     return [sent.turn.usage for sent in situation.sent if sent is not winner]
-
-
-_ModelStep = Callable[[Contender], Awaitable[Sent]]
-
-
-class ModelSteps:
-    """Each model's own step, with its own breaker and learned limit. It is made when the model is first asked."""
-
-    def __init__(self, policy: Policy) -> None:
-        self._options = policy.model
-        self._known: dict[tuple[str, str | None], tuple[Health, _ModelStep | None]] = {}
-
-    def of(self, model: ModelInfo) -> tuple[Health, _ModelStep | None]:
-        key = model.name, model.url
-        if (known := self._known.get(key)) is None:
-            if len(self._known) >= _MODELS_KEPT:
-                del self._known[next(iter(self._known))]
-            known = self._known.setdefault(key, self._make(model))
-        return known
-
-    def _make(self, model: ModelInfo) -> tuple[Health, _ModelStep | None]:
-        if not self._options:
-            return Health(None), None
-        given = self._options.get("breaker")
-        if not isinstance(given, Breaker):
-            breaker = Breaker() if given else None
-        else:  # The caller's own is the first model's.
-            breaker = Breaker(failures=given.failures, recovery=given.recovery) if self._known else given
-        options = self._options.copy()
-        options.update({"name": task_name(model), "span": False, "breaker": breaker, "idempotent": True})
-        options.setdefault("attempts", 1)  # The SDKs retry by themselves, and attempts here would multiply theirs.
-        return Health(breaker), step(_attempt, **options)
-
-
-async def _attempt(contender: Contender) -> Sent:
-    return await contender.attempt()

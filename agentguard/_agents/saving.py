@@ -12,6 +12,8 @@ from typing import Any
 
 from agentguard._base.errors import CheckpointError, CorruptData
 from agentguard._base.logs import log_once
+from agentguard._budgets.context import RunContext
+from agentguard._budgets.scope import Scope
 from agentguard._codec.decoding import decode
 from agentguard._codec.encoding import encode
 from agentguard._codec.known import KnownTypes
@@ -19,6 +21,10 @@ from agentguard._codec.known import KnownTypes
 _MARK = "agentguard.agents"
 _VERSION = 2
 """Version 2 added ``request`` and ``classes``."""
+
+
+def run_of(scope: Scope | None) -> RunContext | None:
+    return None if scope is None or scope.call is None else scope.call.run
 
 
 def _same(value: Any) -> Any:

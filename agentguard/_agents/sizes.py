@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from agentguard._agents.tails import AnyConversation
 
-PER_MESSAGE = 16
-PER_CALL = 48
+PER_MESSAGE = 48
+PER_CALL = 128
 """Tokens that a provider puts around a message and around a tool call."""
 PER_CONVERSATION = 600
 """Providers add instructions of their own on how to call tools."""
@@ -59,7 +59,7 @@ def _inside(value: object) -> Iterable[object] | None:
 
 
 class Exchange:
-    """A request that was answered, and the tokens that it and its reply came to."""
+    """A request that was answered, and the tokens that it and its reply came to: 0 if that is not known."""
 
     def __init__(
         self, conversation: AnyConversation, sent: Iterable[object], instructions: object, tokens: int
@@ -73,6 +73,8 @@ class Exchange:
         return list(conversation.messages[: len(self._messages)]) == self._messages
 
     def size_of_next(self, conversation: AnyConversation, instructions: object) -> Size:
+        if not self.tokens:
+            return size_of_first(conversation, instructions)
         setup = [piece for piece in (instructions, *conversation.tools) if piece not in self._setup]
         is_continued = self.is_continued_by(conversation)
         if is_continued:

@@ -9,8 +9,7 @@ from typing import Any, Literal
 from agentguard._agents import messages
 from agentguard._agents.accounts import parked
 from agentguard._agents.options import Policy
-from agentguard._agents.run_bridge import RunContext, not_performed, run_of, settle_if_acted_on
-from agentguard._agents.saving import SavedValue, rebuild_error
+from agentguard._agents.saving import SavedValue, rebuild_error, run_of
 from agentguard._agents.turns import only_reserve_left
 from agentguard._base import checks
 from agentguard._base.errors import (
@@ -25,6 +24,7 @@ from agentguard._base.errors import (
     TooManyStrays,
     leaves,
 )
+from agentguard._budgets.context import RunContext
 from agentguard._budgets.scope import Scope, current_scope
 from agentguard._isolation.threads import call_hook
 from agentguard._runs.waits import clear_waiting, mark_waiting
@@ -117,11 +117,8 @@ async def _run_tool(call: ToolCall) -> object:
     except TooManyStrays as error:
         return call.pack(call.no_result(error))
     except call.control_flow as signal:
-        not_performed(scope.call)
+        scope.call.not_performed()
         raise _Passing(signal) from None
-    except Exception as error:
-        settle_if_acted_on(scope.call, error, call.saved)
-        raise
     except loop.cancelled:
         # Only on asyncio can something that the tool awaits be cancelled while the tool's own task is not.
         if scope.expired or getattr(loop.current_task(), "cancelling", lambda: True)():

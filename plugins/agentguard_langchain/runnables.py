@@ -110,6 +110,7 @@ async def _call(
         handler,
     )
     call.next_model, call.tools = next_model, [*call.tools, *tools[len(offered) :]]
+    call.spans_budgets = True  # A node may have a budget of its own.
     response = await guard.reply_to(call)
     reply = response.result[0]
     assert isinstance(reply, AIMessage)

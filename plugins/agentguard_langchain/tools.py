@@ -6,11 +6,12 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool, StructuredTool, Tool
-from langgraph.errors import GraphBubbleUp
+from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.prebuilt.tool_node import ToolCallRequest, msg_content_output
 from langgraph.types import Command
 
 from agentguard.agents import AgentGuard, Form, NoResult, abandonable, in_thread
+from agentguard.runs import clear_waiting
 from agentguard_langchain import saving
 
 _RESULT = Form(saving.lower, saving.rebuild, any_record=True)
@@ -30,8 +31,10 @@ async def call_tool(guard: AgentGuard, request: ToolCallRequest, run: Callable[[
             control_flow=(GraphBubbleUp,),
             seen=functools.partial(_is_in, request.state),
         )
-    except BaseException:
+    except BaseException as error:
         guard.stopped_at(call["id"] or "")
+        if isinstance(error, ParentCommand) and call["id"]:  # A hand-off, which waits for nothing.
+            clear_waiting(call["id"])
         raise
     if getattr(request.tool, "return_direct", False):
         guard.stopped_at(call["id"] or "")

@@ -84,6 +84,7 @@ class Provider:
         self.script = tools_then_answer()
         self.requests = []
         self.bill = []
+        self.lost = []
         self.prices = {}
         self.bytes_per_token = 4
         self.refusals = []
@@ -165,14 +166,27 @@ class Provider:
             self.bill.append(charge)
         return reply, charge
 
+    async def deliver(self, path, body):
+        """As ``answer``, after the reply's silence. A request whose reply does not arrive is added to ``lost``."""
+        answer = self.answer(path, body)
+        request, reply = self.requests[-1], answer[0]
+        try:
+            await anyio.sleep(reply.after)
+            if reply.drops:
+                raise ConnectionResetError("the connection was closed")
+        except BaseException:
+            self.lost.append(request)
+            raise
+        return answer
+
     def transport(self, http):
         """For an async client of ``http``, which is httpx or httpx2. It needs no socket, so a virtual clock works."""
 
         async def handle(sent):
-            reply, headers, pieces = self.answer(sent.url.path, json.loads(sent.content))
-            await anyio.sleep(reply.after)
-            if reply.drops:
-                raise http.ReadError("the connection was closed")
+            try:
+                reply, headers, pieces = await self.deliver(sent.url.path, json.loads(sent.content))
+            except ConnectionResetError as error:
+                raise http.ReadError(str(error)) from None
 
             async def content():
                 for piece, pause in pieces:

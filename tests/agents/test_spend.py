@@ -174,3 +174,15 @@ async def test_a_frameworks_own_total_counts_the_reply_that_gave_way_also_on_a_r
             with ag.budget(30):
                 answer = await build(way, server.url, [read], reserve=29.6)("Go.")
         assert (answer.text, answer.tokens, len(server.bill)) == ("the answer", server.tokens, 2)
+
+
+@pytest.mark.parametrize("way", [*EACH, *(f"{name}-responses" for name in PLUGINS), *CLAUDE[::2]])
+async def test_a_hold_covers_a_provider_that_makes_a_token_of_every_byte(way, server):
+    replies = [Reply("done"), Reply(drops=True), calling(*["read"] * 8)]
+    server.bytes_per_token = 1
+    server.script = lambda request: replies.pop()
+    with ag.budget(tokens=1_000_000) as scope:
+        await build(way, server.url, [read], max_tokens=200, model={"attempts": 2, "backoff": 0})("Go.")
+    first, lost, last = server.bill
+    held_for_input = scope.spent.tokens - first.tokens - last.tokens - 200
+    assert lost.input <= held_for_input < 1.1 * lost.input
