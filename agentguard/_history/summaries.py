@@ -24,6 +24,8 @@ class TaskSummary:
     errors: int
     timeouts: int
     cancelled: int
+    expired: int
+    """Those of the cancelled that were given up while they waited for a pool's slot."""
     timeout_rate: float
     false_kills: int
     """Timeouts that were marked as false kills, or whose retry needed longer and finished."""
@@ -62,8 +64,8 @@ def alert_thresholds() -> Thresholds:
 
 
 def attempts(table: Table) -> Mask:
-    """Select the rows of ``table`` that are attempts: not marks on one, nor calls that never got a slot."""
-    return ~table.labels("cause").among(FALSE_KILL, "pool")
+    """Select the rows of ``table`` that are attempts, and not marks on one."""
+    return ~table.labels("cause").among(FALSE_KILL)
 
 
 def _quantile(values: Floats, share: float) -> float | None:
@@ -85,12 +87,13 @@ def summarize(table: Table, *, within: Mask | None = None, false_kills: FalseKil
     chosen = real if within is None else real & within
     finished, timed_out = outcome.among(*FINISHED), outcome.among("timeout") & chosen
     kills = false_kills or find_false_kills(table)
-    errors, timeouts, cancelled, killed, shadowed = (
+    errors, timeouts, cancelled, expired, killed, shadowed = (
         tasks.tally(mask & chosen).tolist()
         for mask in (
             outcome.among("error"),
             timed_out,
             outcome.among("cancelled"),
+            table.labels("cause").among("pool"),
             kills.proven,
             kills.shadow,
         )
@@ -118,6 +121,7 @@ def summarize(table: Table, *, within: Mask | None = None, false_kills: FalseKil
                 errors=errors[code],
                 timeouts=timeouts[code],
                 cancelled=cancelled[code],
+                expired=expired[code],
                 timeout_rate=timeouts[code] / len(rows),
                 false_kills=killed[code],
                 shadow_kills=shadowed[code],

@@ -3,13 +3,15 @@
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 
 from agentguard import AgentGuardError
 from agentguard.prediction import live
-from agentguard.prediction.history import FalseKills, Floats, Table, attempts, find_false_kills
+from agentguard.prediction.history import FalseKills, Floats, Table, attempts, find_false_kills, pool_states
 from agentguard.stores import Store
+from agentguard_dashboard.next_steps import store_argument
 from agentguard_dashboard.overview import overview
-from agentguard_dashboard.run_list import RunList
+from agentguard_dashboard.run_list import MOST_RUNS, RunList
 from agentguard_dashboard.run_view import run_view
 from agentguard_dashboard.task_view import task_view
 from agentguard_dashboard.window import PERIODS, Json, Window
@@ -39,14 +41,17 @@ class _Reading:
 
 
 class Board:
-    def __init__(self, store: Store) -> None:
+    """``url`` is the store's address as the user gave it, which the printed commands repeat."""
+
+    def __init__(self, store: Store, url: str | None = None) -> None:
         self._store = store
+        self._store_argument = store_argument(url, store.url)
         self._runs = RunList(store)
         self._lock = threading.Lock()
         self._reading: _Reading | None = None
         self._fresh_until = 0.0
 
-    def view(self, view: str, *, period: str = "all", name: str = "") -> Json:
+    def view(self, view: str, *, period: str = "all", name: str = "", state: str = "", search: str = "") -> Json:
         """Raises ``LookupError`` for a view, task or run that does not exist."""
         if period not in PERIODS:
             raise ValueError(f"period must be one of {', '.join(PERIODS)}")
@@ -54,7 +59,9 @@ class Board:
             "overview": lambda: self._overview(period),
             "task": lambda: self._task(period, name),
             "model": self._model,
-            "runs": self._runs.view,
+            "runs": lambda: self._runs.view(state, search),
+            "attention": self._runs.needing_a_person,
+            "pools": self._pools,
             "run": lambda: self._run(name),
         }
         if view not in views:
@@ -63,7 +70,9 @@ class Board:
 
     def report(self, period: str) -> Json:
         """Every view that a report holds."""
-        summary, runs = self._overview(period), self._runs.view()
+        summary, runs = self._overview(period), self._runs.view(most=2 * MOST_RUNS)
+        attention = self._runs.needing_a_person()
+        detailed = list(dict.fromkeys(run["id"] for run in attention["runs"] + runs["runs"]))[:REPORTED_RUNS]
         assert self._reading is not None
         reading = self._reading
         tasks = [task["task"] for task in summary.get("tasks", [])[:REPORTED_TASKS]]
@@ -73,8 +82,10 @@ class Board:
             "overview": summary,
             "model": _or_error(self._model),
             "runs": runs,
+            "attention": attention,
+            "pools": self._pools(),
             "task": [[task, task_view(reading.window(period), task)] for task in tasks],
-            "run": [[run["id"], _or_error(self._run, run["id"])] for run in runs["runs"][:REPORTED_RUNS]],
+            "run": [[run_id, _or_error(self._run, run_id)] for run_id in detailed],
         }
 
     def _current(self) -> _Reading:
@@ -90,7 +101,7 @@ class Board:
             reading = self._current()
             if period not in reading.overviews:
                 summary = {"attempts": 0} if reading.empty else overview(reading.window(period))
-                reading.overviews[period] = summary | {"store": self._store.url}
+                reading.overviews[period] = summary | {"store": self._store.url, "store_argument": self._store_argument}
             return reading.overviews[period]
 
     def _task(self, period: str, name: str) -> Json:
@@ -98,13 +109,16 @@ class Board:
             return task_view((self._reading or self._current()).window(period), name)
 
     def _run(self, run_id: str) -> Json:
-        return run_view(self._store, run_id, self._durations)
+        return run_view(self._store, self._store_argument, run_id, self._durations)
 
     def _durations(self, task: str) -> Floats:
         with self._lock:
             table = self._current().table
             finished = table.labels("task").among(task) & table.labels("outcome").among("ok", "error")
             return table.numbers("duration")[finished][-1000:]
+
+    def _pools(self) -> Json:
+        return {"pools": [asdict(pool) for pool in pool_states(self._store)]}
 
     def _model(self) -> Json:
         state = live.state(self._store)

@@ -1,8 +1,10 @@
 """``agentguard dashboard`` and ``agentguard report``."""
 
 import errno
+import os
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import click
 
@@ -17,12 +19,12 @@ DEFAULT_PORT = 8765
 @click.option("--open", "open_browser", is_flag=True, help="Open it in a browser.")
 @store_option
 def dashboard(port: int | None, open_browser: bool, store: str | None) -> None:
-    """Serve a live, read-only dashboard on 127.0.0.1."""
+    """Serve a live, read-only dashboard on 127.0.0.1, at an address that holds a secret."""
     from agentguard_dashboard.board import Board
     from agentguard_dashboard.server import Server
 
     opened = open_store(store)
-    board = Board(opened)
+    board = Board(opened, store or os.environ.get("AGENTGUARD_STORE"))
     try:
         server = Server(board, DEFAULT_PORT if port is None else port)
     except OSError as error:
@@ -31,11 +33,14 @@ def dashboard(port: int | None, open_browser: bool, store: str | None) -> None:
         if port is not None:
             raise click.ClickException(f"port {port} is in use; choose another with --port") from None
         server = Server(board, 0)
-    with server, suppress(KeyboardInterrupt):
+    with server, TemporaryDirectory() as private, suppress(KeyboardInterrupt):
         board.view("overview")  # a store that cannot be read is reported here, and the first page is ready
         click.echo(f"Dashboard at {server.url} for {plain(opened.url)} (Ctrl-C stops it)")
         if open_browser:
-            click.launch(server.url)
+            # Other users can read a browser's command line, so it gets a file that leads to the secret address.
+            leader = Path(private, "dashboard.html")
+            leader.write_text(f'<meta http-equiv="refresh" content="0; url={server.url}">', encoding="utf-8")
+            click.launch(leader.as_uri())
         server.serve_forever()
 
 
@@ -56,7 +61,7 @@ def report(out: Path, period: str, store: str | None) -> None:
 
     if str(out) != "-":
         refuse_to_overwrite_store(out, store)
-    page = report_page(Board(open_store(store)).report(period))
+    page = report_page(Board(open_store(store), store or os.environ.get("AGENTGUARD_STORE")).report(period))
     if str(out) == "-":
         click.echo(page.encode(), nl=False)
         return

@@ -6,6 +6,7 @@ import numpy as np
 
 from agentguard.prediction.history import Labels, Mask, TaskSummary, alert_thresholds, list_timeouts, summarize
 from agentguard_dashboard.capacity import load, pools
+from agentguard_dashboard.verdicts import Judge
 from agentguard_dashboard.window import Json, Window, count, listed
 
 MOST_TASKS = 2000
@@ -16,6 +17,7 @@ _ACTIONS = ("retry", "fallback", "skipped", "raised")
 def overview(window: Window) -> Json:
     tasks = sorted(summarize(window.table, within=window.rows, false_kills=window.kills), key=_badness, reverse=True)
     drifts = [(task.drift.ratio, task) for task in tasks if task.drift]
+    judge = Judge(window)
     return {
         "start": window.start,
         "end": window.end,
@@ -23,28 +25,31 @@ def overview(window: Window) -> Json:
         "times": window.edges[:-1].tolist(),
         "thresholds": alert_thresholds()._asdict(),
         "attempts": count(window.rows),
-        "timeouts": count(window.timed_out),
+        "timeouts": count(window.out_of_time),
+        "expired": count(window.expired),
         "seconds": float(window.duration.sum(where=window.rows)),
         "lost": float(window.duration.sum(where=window.hung)),
         "series": {
             "attempts": window.series(window.rows).tolist(),
-            "timeouts": window.series(window.timed_out).tolist(),
+            "timeouts": window.series(window.out_of_time).tolist(),
             "lost": listed(window.series(window.hung, window.duration)),
         },
         "task_count": len(tasks),
-        "tasks": [asdict(task) for task in tasks[:MOST_TASKS]],
+        "tasks": [asdict(task) | {"verdict": judge.verdict(task)} for task in tasks[:MOST_TASKS]],
         "drift": [asdict(task) for _, task in sorted(drifts, key=lambda pair: -pair[0])[:10]],
+        "drift_count": len(drifts),
         "drifted": sum(bool(task.drift and task.drift.drifted) for task in tasks),
         "stages": _stages(window),
         "saves": _saves(window),
         "false_kills": _false_kills(window),
         "pools": pools(window),
+        "pool_count": count(window.table.labels("pool").tally(window.rows & ~window.where("pool", None)) > 0),
         "load": load(window),
     }
 
 
 def _badness(task: TaskSummary) -> tuple[float, ...]:
-    return task.lost, task.timeouts, task.cancelled, task.p95 or 0
+    return task.lost, task.timeouts + task.expired, task.cancelled, task.p95 or 0
 
 
 def _stages(window: Window) -> Json:
@@ -60,6 +65,7 @@ def _stages(window: Window) -> Json:
         "parent": parent,
         "idle": idle,
         "stalled": stalled,
+        "pool": window.expired,
     }
     cuts = {cause: labels.tally(rows) for cause, rows in causes.items()}
     actions = {action: labels.tally(window.where("action", action)) for action in _ACTIONS}
@@ -80,6 +86,8 @@ def _stages(window: Window) -> Json:
 
     return {
         "by": "stage" if (staged & window.rows).any() else "task",
+        "count": count(attempts > 0),
+        "cut_count": count(all_cuts > 0),
         "longest": [describe(code) for code in np.lexsort([-attempts, -seconds])[:_MOST_STAGES] if attempts[code]],
         "most_cut": [describe(code) for code in np.argsort(-all_cuts)[:_MOST_STAGES] if all_cuts[code]],
     }
@@ -106,11 +114,12 @@ def _saves(window: Window) -> Json:
 
 def _false_kills(window: Window) -> Json:
     kills = window.kills
-    latest = list_timeouts(window.table, within=window.rows, limit=8)
+    latest = list_timeouts(window.table, within=window.rows, limit=5)
     return {
         "marked": count(kills.marked & window.rows),
         "retried": count(kills.retried & window.rows),
         "shadow": count(kills.shadow & window.rows),
+        "timeouts": count(window.timed_out),
         "latest": [
             {"id": timeout.id, "marked": timeout.false_kill}
             | {field: getattr(timeout.row, field) for field in ("task", "started_at", "duration", "action")}

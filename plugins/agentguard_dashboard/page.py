@@ -10,7 +10,20 @@ from types import ModuleType
 
 from agentguard import needs_extra
 
-_SCRIPTS = ("format", "elements", "charts", "overview", "limits", "capacity", "runs", "plans", "app")
+_SCRIPTS = (
+    "format",
+    "elements",
+    "morph",
+    "tables",
+    "charts",
+    "overview",
+    "limits",
+    "capacity",
+    "runs",
+    "timeline",
+    "plans",
+    "app",
+)
 
 
 def _static(name: str) -> str:
@@ -36,7 +49,7 @@ def to_json(value: object) -> str:
 
 
 def live_page() -> str:
-    library = f'<link id="chart-library" rel="preload" as="script" href="{chart_library_name()}">'
+    library = f'<link id="chart-library" rel="preload" as="script" href="/{chart_library_name()}">'
     return _page(library, "'self'", "null", connect="'self'")
 
 

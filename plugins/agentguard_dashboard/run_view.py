@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from functools import cache
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from agentguard.prediction.history import Floats
 from agentguard.runs import inspect_run
 from agentguard.stores import Store
+from agentguard_dashboard.next_steps import next_steps
 from agentguard_dashboard.plans import plans_of
 from agentguard_dashboard.run_list import describe_run
 from agentguard_dashboard.timeline import Bar, RunClock, bars_of, covered
@@ -16,14 +18,15 @@ from agentguard_dashboard.window import Json
 
 MOST_BARS = 120
 _MOST_STAGES = 12
+_MOST_SESSIONS = 20
 _LEAST_RUNS = 5
 MOST_ALIKE = 8
 
 
-def run_view(store: Store, run_id: str, durations: Callable[[str], Floats]) -> Json:
+def run_view(store: Store, store_argument: str, run_id: str, durations: Callable[[str], Floats]) -> Json:
     """``durations`` gives the seconds of a task's latest finished runs."""
     if not run_id or store.entry(run_id) is None:
-        raise LookupError("there is no such run; finished runs are kept for 7 days")
+        raise LookupError("there is no such run; finished runs are deleted after a while")
     run = inspect_run(run_id, store=store)
     clock = RunClock(run)
     bars = bars_of(run, clock)
@@ -31,7 +34,9 @@ def run_view(store: Store, run_id: str, durations: Callable[[str], Floats]) -> J
     return describe_run(run) | {
         "resumed_at": clock.offsets[1:-1][-20:],
         "trace_id": next((session.trace_id for session in run.sessions if session.trace_id), None),
-        "unsettled": [{"id": call.id, "name": call.name} for call in run.unsettled[:20]],
+        "next_steps": list(next_steps(run, store_argument)),
+        "sessions": [asdict(session) for session in run.sessions[-_MOST_SESSIONS:]],
+        "session_count": len(run.sessions),
         "stages": _stages(bars),
         "bars": list(_lanes(bars, durations)),
         "plans": plans_of(run, clock),
@@ -85,11 +90,15 @@ def _lanes(bars: list[Bar], durations: Callable[[str], Floats]) -> Iterator[Json
 
 
 def _crowd(bars: list[Bar]) -> Json:
+    outcomes = Counter(bar.call.outcome for bar in bars)
+    commonest = outcomes.most_common(1)[0][0]
+    in_part = commonest in ("ok", "settled") and outcomes.keys() - {"ok", "settled", "running"}
     return {
         "name": bars[0].call.name,
         "stage": bars[0].call.stage,
         "calls": len(bars),
-        "outcome": "ok",
+        "outcome": "partly failed" if in_part else commonest,
+        "outcomes": outcomes,
         "start": min(bar.start for bar in bars),
         "end": max(bar.end for bar in bars),
         "critical": any(bar.critical for bar in bars),
@@ -121,6 +130,6 @@ def _eta(bar: Bar, durations: Floats) -> list[float] | None:
 
 
 def _bar(bar: Bar, durations: Callable[[str], Floats]) -> Json:
-    told = {field: getattr(bar.call, field) for field in ("name", "stage", "outcome", "attempts", "error_type")}
+    told = {field: getattr(bar.call, field) for field in ("name", "stage", "outcome", "attempts", "error_type", "id")}
     told["eta"] = _eta(bar, durations(bar.call.name)) if bar.call.outcome == "running" else None
     return told | {"start": bar.start, "end": bar.end, "critical": bar.critical}

@@ -1,8 +1,9 @@
-"""Serve a board on loopback, read-only."""
+"""Serve a board on loopback, read-only, to those who know its address."""
 
 import json
 import logging
 import re
+import secrets
 import socketserver
 from contextlib import suppress
 from http import HTTPStatus
@@ -24,13 +25,15 @@ class Server(socketserver.ThreadingTCPServer):
 
     def __init__(self, board: Board, port: int) -> None:
         self.board = board
+        # Any user of the machine can reach the port. A cookie would not do: browsers send it to other ports too.
+        self.secret = secrets.token_hex(24)
         self.page = page.live_page().encode()
         self.chart_library = page.chart_library().encode()
         super().__init__(("127.0.0.1", port), _Handler)
 
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self.server_address[1]}/"
+        return f"http://127.0.0.1:{self.server_address[1]}/{self.secret}/"
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -43,14 +46,17 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
+        secret, slash, path = path.removeprefix("/").partition("/")
         if not self._addressed_to_us():
             self._fail(HTTPStatus.FORBIDDEN, "the dashboard answers only to localhost and 127.0.0.1")
-        elif path == "/":
-            self._send(HTTPStatus.OK, "text/html", self.server.page)
-        elif path == "/" + page.chart_library_name():
+        elif secret == page.chart_library_name():  # one address for every start, so that browsers keep it
             self._send(HTTPStatus.OK, "text/javascript", self.server.chart_library, cache="max-age=31536000, immutable")
-        elif path.startswith("/api/"):
-            self._answer(path.removeprefix("/api/"), dict(parse_qsl(query)))
+        elif not secrets.compare_digest(secret.encode(), self.server.secret.encode()):
+            self._fail(HTTPStatus.FORBIDDEN, "open the whole address that `agentguard dashboard` printed as it started")
+        elif not path:
+            self._send(HTTPStatus.OK if slash else HTTPStatus.FOUND, "text/html", self.server.page)
+        elif path.startswith("api/"):
+            self._answer(path.removeprefix("api/"), dict(parse_qsl(query)))
         else:
             self._fail(HTTPStatus.NOT_FOUND, "there is no such page")
 
@@ -67,14 +73,16 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer(self, view: str, query: dict[str, str]) -> None:
         try:
             # A name comes with JSON's escapes, since it may not be valid Unicode.
-            name = json.loads(f'"{query.get("name", "")}"')
-            answer = self.server.board.view(view, period=query.get("period", "all"), name=name)
+            texts = {field: json.loads(f'"{query.get(field, "")}"') for field in ("name", "state", "search")}
+            answer = self.server.board.view(view, period=query.get("period", "all"), **texts)
         except LookupError as error:
             self._fail(HTTPStatus.NOT_FOUND, str(error))
         except ValueError as error:
             self._fail(HTTPStatus.BAD_REQUEST, str(error))
         except AgentGuardError as error:
             self._fail(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+        except Exception as error:  # such as a store of the user's own. Its text may hold a password.
+            self._fail(HTTPStatus.INTERNAL_SERVER_ERROR, f"reading it raised {type(error).__name__}")
         else:
             self._send(HTTPStatus.OK, "application/json", page.to_json(answer).encode())
 
@@ -90,8 +98,11 @@ class _Handler(BaseHTTPRequestHandler):
             "Cache-Control": cache,
             "Content-Security-Policy": "frame-ancestors 'none'",
             "Cross-Origin-Resource-Policy": "same-origin",
+            "Referrer-Policy": "no-referrer",
             "X-Content-Type-Options": "nosniff",
         }
+        if status == HTTPStatus.FOUND:
+            headers["Location"] = f"/{self.server.secret}/"
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
@@ -99,4 +110,4 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def log_message(self, format: str, *args: object) -> None:
-        logging.getLogger("agentguard").debug("dashboard: %r", format % args)
+        logging.getLogger("agentguard").debug("dashboard: %r", (format % args).replace(self.server.secret, "..."))

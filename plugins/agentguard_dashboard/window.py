@@ -33,6 +33,8 @@ class Window:
         self.edges = first + self.step * np.arange((self.end - first) // self.step + 2)
         self.timed_out = self.where("outcome", "timeout")
         self.hung = self.timed_out & ~kills.proven
+        self.expired = self.where("cause", "pool")
+        self.out_of_time = self.timed_out | self.expired
 
     def where(self, field: str, *values: str | None) -> Mask:
         return self.rows & self.table.labels(field).among(*values)

@@ -20,18 +20,20 @@ async function loadLibrary() {
   });
 }
 
-/** Return a chart's element, which `drawCharts` fills. It is reused, so that a refresh keeps the zoom. */
+/** Return a chart's element, which `drawCharts` fills. A refresh keeps the one on the page, and so its zoom. */
 function chart(id, label, traces, layout = {}, kind = "") {
-  const element = charts.get(id)?.element ?? el(`.chart${kind}`, { role: "img", "aria-label": label });
-  charts.set(id, { element, traces, layout });
-  return element;
+  charts.set(id, { ...charts.get(id), traces, layout });
+  return el(`.chart${kind}`, { role: "img", "aria-label": label, "data-key": id });
 }
 
 async function drawCharts() {
   if (charts.size) await (library ??= loadLibrary());
-  for (const [id, { element, traces, layout }] of charts) {
-    if (!element.isConnected) {
-      Plotly.purge(element);
+  for (const [id, entry] of charts) {
+    const { traces, layout } = entry;
+    const element = document.querySelector(`.chart[data-key="${id}"]`);
+    if (entry.element && entry.element !== element) Plotly.purge(entry.element);
+    entry.element = element;
+    if (!element) {
       charts.delete(id);
       continue;
     }

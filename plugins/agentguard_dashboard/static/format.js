@@ -30,5 +30,7 @@ function localTime(unixTime) {
 }
 
 const moment = (unixTime) => (unixTime == null ? NONE : localTime(unixTime).slice(0, 16));
+const tokens = (amount) => (amount == null ? NONE : number(Math.round(amount)));
+const dollars = (amount) => (amount == null ? NONE : `$${amount.toLocaleString("en", amount >= 0.1 || !amount ? { minimumFractionDigits: 2, maximumFractionDigits: 2 } : { maximumSignificantDigits: 2 })}`);
 const stageName = (name) => name || "(outside any budget)";
 const joined = (parts) => parts.filter(Boolean).join(" · ");

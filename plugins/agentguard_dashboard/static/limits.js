@@ -2,40 +2,51 @@
 
 const TIERS = { default: "declared default", profile: "profile", model: "ONNX model" };
 
-function advice(task, thresholds) {
-  const [words] = verdict(task, thresholds);
-  const learned = el("code", "timeout=learned(...)");
+function finding({ verdict, drift }) {
+  const { limit, used, killed, timeout_rate: rate } = verdict;
+  const current = `${verdict.varies ? "about " : ""}${duration(limit)}`;
   return {
-    "too tight": [`The limit cut, or would have cut, ${plural(task.false_kills + task.shadow_kills, "healthy run")}. `,
-      task.source ? ["Lower its ", el("code", "false_kill_rate"), " or raise its ", el("code", "min"), "."] : ["Raise it, or use ", learned, "."]],
-    "times out": `${percent(task.timeout_rate)} of attempts time out. ` + (task.limit_used > 0.9
-      ? "Finished runs come close to the limit, so some of those were probably healthy."
-      : task.limit_used == null ? "" : "Finished runs end well before the limit, so these look like real hangs."),
-    drifting: `Its median is ${times(task.drift?.ratio ?? 1)} what it was in the 30 days before.`,
-    "no limit": ["Its last attempts had no limit of their own. ", learned, " would give it one from this history."],
-    "few runs": "Too few runs have finished to judge the limit.",
-    loose: `A hang is waited for ${times(1 / Math.max(task.limit_used, 1e-6))} as long as the slowest 1% of runs take.`,
-    close: `Finished runs reach the limit, so some of its ${plural(task.timeouts, "timeout")} were probably healthy.`,
-    fine: "The limit cuts few runs, and is not far above the slowest.",
-  }[words];
+    "too tight": `The limit of ${current} cut, or would have cut, ${plural(killed, "healthy run")}.`,
+    "times out": `${percent(rate)} of attempts time out. ` + (used == null ? "None has finished."
+      : used > 0.9 ? "Finished runs come close to the limit, so some of those were probably healthy." : "Finished runs end well before the limit, so these look like real hangs."),
+    drifting: `Its median is ${times(drift?.ratio ?? 1)} what it was in the 30 days before.`,
+    "no limit": "It has no limit of its own, so a hang lasts as long as its budget.",
+    "few runs": `Too few runs have finished to judge the limit of ${current}. A learned limit adjusts itself as they come.`,
+    loose: `The limit of ${current} is ${times(1 / Math.max(used, 1e-6))} what the slowest 1% of runs take.`,
+    close: `Finished runs reach the limit of ${current}, so some of its timeouts were probably healthy.`,
+    fine: `The limit of ${current} cuts few runs, and is not far above the slowest.`,
+  }[verdict.words];
+}
+
+/** The value to set, and what it would have done to the latest attempts. */
+function remedy({ words, limit, varies, set, setting, attempts, healthy, killed, would_cut: cut, hangs, saved }) {
+  const cuts = `${cut ? number(cut) : "none"} of the ${plural(healthy, "healthy run")}`;
+  const over = `Over the last ${plural(attempts, "attempt")}`;
+  if (!setting) {
+    const race = words === "times out" && [" If the step is idempotent, ", el("code", "hedge=True"), " races a second attempt against a hang."];
+    return ["Keep ", varies ? "it as it is" : el("code", `timeout=${limit}`), `. ${over} it cuts ${cuts}.`, race];
+  }
+  const spared = killed > cut && `spared ${plural(killed - cut, "healthy run")}`;
+  const waiting = saved > 0 ? `saved ${duration(saved)} on ${plural(hangs, "hang")}`
+    : saved < 0 && `given ${plural(hangs, "attempt")} that timed out ${duration(-saved)} more in all`;
+  const ahead = !hangs && limit > set ? ` A hang would end ${duration(limit - set)} sooner.` : "";
+  return ["Set ", el("code.whole", setting), `. ${over} that would have ${[spared, waiting, `cut ${cuts}`].filter(Boolean).join(", and ")}.${ahead}`];
 }
 
 function taskHeading(summary, task, view) {
   const choices = summary.tasks.filter((each) => !REPORT || each === task || REPORT.task.has(each.task));
   choices.sort((one, other) => one.task.localeCompare(other.task));
-  const picker = el("select", { "aria-label": "Task" }, choices.map((each) => el("option", { selected: each === task ? "" : null }, each.task)));
-  picker.addEventListener("change", () => {
-    location.hash = address({ name: choices[picker.selectedIndex].task });
-    picker.blur();
-  });
+  const option = (each) => el("option", { value: JSON.stringify(each.task), "data-key": each.task, selected: each === task ? "" : null }, each.task);
+  const { words, limit, varies } = task.verdict;
   return el("section.card", { "aria-label": "Task summary" },
-    el(".heading", picker, badge(...verdict(task, summary.thresholds)), el("span.about", advice(task, summary.thresholds))),
+    el(".heading", el("select", { "aria-label": "Task" }, choices.map(option)), badge(words, VERDICTS[words])),
+    el("p.reason", finding(task), " ", remedy(task.verdict)),
     el(".foot", figures(
-      ["Attempts", number(task.count), `${number(task.timeouts)} timed out`],
+      ["Attempts", number(task.count), joined([`${number(task.timeouts)} timed out`, task.expired > 0 && `${number(task.expired)} expired waiting for a slot`])],
       ["p50", duration(task.p50), view.under_p50 != null && `${percent(view.under_p50)} under the predicted`],
       ["p95", duration(task.p95), view.under_p95 != null && `${percent(view.under_p95)} under the predicted`],
       ["p99", duration(task.p99), task.max != null && `longest ${duration(task.max)}`],
-      ["Limit lately", duration(task.limit), task.source ? `from the ${TIERS[task.source] ?? task.source}` : task.limit != null && "not learned"],
+      ["Limit now", duration(limit), task.source ? `from the ${TIERS[task.source] ?? task.source}` : limit != null && (varies ? "the median; it varies" : "not learned")],
       ["False kills", number(task.false_kills), task.shadow_kills > 0 && `${number(task.shadow_kills)} more in shadow mode`],
     )));
 }
@@ -80,8 +91,9 @@ function predictedAndActual({ points, recorded, attempts }) {
   const x = points.at.map(localTime);
   const actual = dots(points, x);
   const limited = points.limit.some((limit) => limit != null);
-  const traces = [...interval(x, smooth(points.p50), smooth(points.p95)), guide(x, smooth(points.limit), "amber", 1.5), ...actual];
-  const layout = { hovermode: "closest", yaxis: logSecondsAxis([...points.seconds, ...smooth(points.limit), ...smooth(points.p95)]) };
+  const limits = recorded ? smooth(points.limit) : points.limit;
+  const traces = [...interval(x, smooth(points.p50), smooth(points.p95)), guide(x, limits, "amber", 1.5), ...actual];
+  const layout = { hovermode: "closest", yaxis: logSecondsAxis([...points.seconds, ...limits, ...smooth(points.p95)]) };
   const about = joined([
     recorded ? "The lines follow the typical prediction; hover over an attempt for its own" : "No predictions were recorded, so the band comes from the 100 runs before each attempt",
     x.length < attempts && `${number(x.length)} of ${number(attempts)} shown, favouring timeouts`,
@@ -115,15 +127,15 @@ function taskDrift({ drift, last_seen: last }, { days }, thresholds) {
     drift && legend([["30 days before", "grey"], ["Last 3 days", drift.drifted ? "amber" : "blue"], [`Drift above ${duration(alert)}`, "red"]]));
 }
 
-function driftOfAll({ drift: tasks, thresholds }) {
+function driftOfAll({ drift: tasks, drift_count: total, thresholds }) {
   const columns = [
-    ["Task", (task) => link("limits", task.task)],
-    ["30 days before", (task) => duration(task.drift.baseline), true],
-    ["Last 3 days", (task) => duration(task.drift.recent)],
-    ["Change", ({ drift }) => toned(times(drift.ratio), drift.drifted && "amber")],
+    column("Task", (task) => task.task, (name) => link("limits", name)),
+    minor("30 days before", (task) => task.drift.baseline, duration),
+    column("Last 3 days", (task) => task.drift.recent, duration),
+    column("Change", (task) => task.drift.ratio, (ratio, { drift }) => toned(times(ratio), drift.drifted && "amber")),
   ];
   return card(".half", "Drift", `Medians up to each task's last attempt; it drifts above ${times(thresholds.drift)}`,
-    tasks.length ? table(columns, tasks.slice(0, 6)) : none("No task has more than 3 days of history yet."));
+    tasks.length ? table("drift", columns, tasks.slice(0, 6), { total, hint: "These slowed the most." }) : none("No task has more than 3 days of history yet."));
 }
 
 function modelCard(model) {
@@ -138,14 +150,16 @@ function modelCard(model) {
     !trained && foot("With the train extra one is trained in the background, or at once by ", el("code", "agentguard train"), "."));
 }
 
-function limitsPage({ overview: summary, task: view, model }, name) {
+function limitsPage({ overview: summary, task: view, model, name }) {
   const task = summary.tasks.find((each) => each.task === name);
   const listed = summary.tasks.length < summary.task_count ? `The worst ${number(summary.tasks.length)} of ${number(summary.task_count)}` : "The worst first";
+  const found = summary.tasks.filter((each) => isSought("task", each.task));
   return [
     task && !view.error
       ? [taskHeading(summary, task, view), predictedAndActual(view), calibration(view), taskDrift(task, view, summary.thresholds)]
       : el("section.card", none(named(name), `: ${view.error ?? "this task is not among those listed"}.`)),
     driftOfAll(summary), modelCard(model),
-    card("", "All tasks", listed, searchable("task", taskColumns(summary), summary.tasks, (each) => each.task)),
+    card("", "All tasks", listed, el(".controls", searchBox("task")),
+      found.length ? table("tasks", taskColumns(summary), found, { hint: "Search or sort to find the others." }) : none("Nothing matches.")),
   ];
 }

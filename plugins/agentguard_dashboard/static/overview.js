@@ -1,32 +1,26 @@
 // The first page: where the time went, what was done about it, and whether the limits are right.
 
-const CAUSES = [["limit", "Own limit", "red"], ["parent", "Parent", "amber"], ["idle", "Idle", "violet"], ["stalled", "Stalled", "teal"]];
+const CAUSES = [["limit", "Own limit", "red"], ["parent", "Parent", "amber"], ["idle", "Idle", "violet"], ["stalled", "Stalled", "teal"], ["pool", "Waiting for a slot", "grey"]];
 const ACTIONS = { retry: "retried", fallback: "fell back", skipped: "skipped", raised: "raised" };
 
-/** Judge a task's limit: [words, colour]. */
-function verdict(task, thresholds) {
-  if ((task.false_kills + task.shadow_kills) / task.count > thresholds.false_kill_rate) return ["too tight", "red"];
-  if (task.timeout_rate > thresholds.timeout_rate) return ["times out", "red"];
-  if (task.drift?.drifted) return ["drifting", "amber"];
-  if (task.limit == null) return ["no limit", "soft"];
-  if (task.finished < 20) return ["few runs", "soft"];
-  if (task.limit_used != null && task.limit_used < 0.1 && task.limit > 2) return ["loose", "amber"];
-  if (task.limit_used > 0.9 && task.timeout_rate > thresholds.false_kill_rate) return ["close", "amber"];
-  return ["fine", "green"];
-}
+const VERDICTS = {
+  "too tight": "red", "times out": "red", loose: "amber", drifting: "amber", close: "amber", "no limit": "soft", "few runs": "soft", fine: "green",
+};
 
 function taskColumns({ thresholds }) {
-  const rateColor = (task) => task.timeout_rate > thresholds.timeout_rate && "red";
+  const timeouts = (task) => task.timeouts + task.expired;
   return [
-    ["Task", (task) => link("limits", task.task)],
-    ["Attempts", (task) => number(task.count), true],
-    ["Timeouts", (task) => toned(percent(task.timeout_rate), rateColor(task))],
-    ["Lost to hangs", (task) => (task.lost ? duration(task.lost) : NONE), true],
-    ["p50", (task) => duration(task.p50), true],
-    ["p95", (task) => duration(task.p95), true],
-    ["p99", (task) => duration(task.p99), true],
-    ["Limit", (task) => duration(task.limit), true],
-    ["Verdict", (task) => badge(...verdict(task, thresholds))],
+    column("Task", (task) => task.task, (name) => link("limits", name)),
+    minor("Attempts", (task) => task.count, number),
+    column("Timeouts", timeouts, number),
+    minor("Rate", (task) => timeouts(task) / task.count, (rate) => toned(percent(rate), rate > thresholds.timeout_rate && "red")),
+    minor("Lost to hangs", (task) => task.lost, (lost) => (lost ? duration(lost) : NONE)),
+    minor("p50", (task) => task.p50, duration),
+    minor("p95", (task) => task.p95, duration),
+    minor("p99", (task) => task.p99, duration),
+    minor("Limit now", (task) => task.verdict.limit, duration),
+    column("Verdict", (task) => -Object.keys(VERDICTS).indexOf(task.verdict.words), (_, { verdict }) => badge(verdict.words, VERDICTS[verdict.words])),
+    minor("Set it to", ({ verdict }) => (verdict.setting && verdict.set !== verdict.limit ? verdict.set : null), duration),
   ];
 }
 
@@ -62,8 +56,8 @@ function doneAnswer({ saves, timeouts, stages }, runs) {
   return answer(question, "amber", "No rescue recorded", `${cuts}, and no retry or fallback that saved a call. ${raised}`);
 }
 
-function limitsAnswer({ tasks, thresholds }) {
-  const judged = (words) => tasks.filter((task) => verdict(task, thresholds)[0] === words);
+function limitsAnswer({ tasks }) {
+  const judged = (words) => tasks.filter((task) => task.verdict.words === words);
   const kinds = [["too tight", "Too tight"], ["times out", "Timing out"], ["drifting", "Drifting"], ["close", "Close to the limit"], ["loose", "Loose"]];
   const found = kinds.map(([words, label]) => [label, judged(words)]).filter(([, group]) => group.length);
   const question = "Are the limits right?";
@@ -74,20 +68,24 @@ function limitsAnswer({ tasks, thresholds }) {
       : answer(question, "grey", "Too early to say", "No task has both a limit and 20 finished runs.");
   }
   const amount = sum(found.map(([, group]) => group.length));
-  const sentence = ([label, [first, ...rest]]) => [`${label}: `, link("limits", first.task), rest.length ? ` and ${rest.length} more. ` : ". "];
-  const hue = verdict(found[0][1][0], thresholds)[1];
-  return answer(question, hue, `${plural(amount, "task")} ${amount === 1 ? "needs" : "need"} a look`, found.map(sentence));
+  const advice = ({ setting, set }) => (setting ? ` (set ${duration(set)})` : "");
+  const told = ([label, [first, ...rest]]) => [`${label}: `, link("limits", first.task), advice(first.verdict), rest.length ? ` and ${rest.length} more. ` : ". "];
+  const hue = VERDICTS[found[0][1][0].verdict.words];
+  return answer(question, hue, `${plural(amount, "task")} ${amount === 1 ? "needs" : "need"} a look`, found.map(told));
 }
 
-function totals(summary) {
+function totals(summary, runs) {
   const { attempts, timeouts, thresholds, false_kills: kills } = summary;
   const killed = kills.marked + kills.retried;
+  const spending = runs?.runs?.filter((run) => run.spent) ?? [];
+  const spent = (unit) => sum(spending.map((run) => run.spent[unit]));
   return el("section.card", { "aria-label": "Totals" }, figures(
     ["Attempts", number(attempts), `of ${plural(summary.task_count, "task")}`],
-    ["Timeout rate", percent(timeouts / attempts), plural(timeouts, "timeout"), timeouts / attempts > thresholds.timeout_rate && "red"],
+    ["Timeout rate", percent(timeouts / attempts), joined([plural(timeouts, "timeout"), summary.expired > 0 && `${number(summary.expired)} while waiting for a slot`]), timeouts / attempts > thresholds.timeout_rate && "red"],
     ["Lost to hangs", duration(summary.lost), `${percent(summary.seconds && summary.lost / summary.seconds)} of all time`],
     ["False kills", number(killed), `${percent(killed / attempts)} of attempts`, killed / attempts > thresholds.false_kill_rate && "red"],
     ["Drifting tasks", number(summary.drifted), `over ${times(thresholds.drift)} their median`, summary.drifted > 0 && "amber"],
+    spending.length > 0 && ["Spent", dollars(spent("dollars")), `${tokens(spent("tokens"))} tokens, in ${runs.total > runs.runs.length ? `the ${runs.runs.length} listed runs` : plural(spending.length, "run")}`],
   ));
 }
 
@@ -125,7 +123,7 @@ function timeByStage(summary) {
     longest[0].seconds,
   );
   const about = by === "stage" ? "All attempts in each budget added up, also concurrent and nested ones" : "These attempts ran in no named budget, so there are no stages";
-  return card(".half", `Time by ${by}`, about, longest.map(row), legend([["Working", "blue"], ["Hung", "red"]]));
+  return card(".half", `Time by ${by}`, about, longest.map(row), legend([["Working", "blue"], ["Hung", "red"]]), cutShort(longest.length, summary.stages.count));
 }
 
 function causesByStage(summary) {
@@ -145,14 +143,14 @@ function causesByStage(summary) {
     return element;
   };
   return card(".half", `Causes by ${by}`, "What cut attempts short, and what followed",
-    stages.length ? [stages.map(told), legend(CAUSES.map(([, label, hue]) => [label, hue]))] : none("Nothing was cut short."));
+    stages.length ? [stages.map(told), legend(CAUSES.map(([, label, hue]) => [label, hue])), cutShort(stages.length, summary.stages.cut_count)] : none("Nothing was cut short."));
 }
 
 function saves({ saves: ways }, runs) {
   const row = (name, text, amount) => el(".save", el("b", name), el("span.about", text), el("span", amount == null ? "…" : number(amount)));
   const inRuns = ({ runs: amount }) => (amount ? `, in ${plural(amount, "run")}` : "");
   const outOf = (amount, words) => (amount ? `, of ${number(amount)} ${words}` : "");
-  const latest = runs?.total > runs?.runs?.length ? ` among the latest ${runs.runs.length}` : "";
+  const latest = runs?.total > runs?.runs?.length ? `, among the ${runs.runs.length} listed,` : "";
   const resumed = runs?.runs?.filter((run) => run.resumes) ?? [];
   const kept = `${plural(sum(resumed.map((run) => run.kept)), "call")} (${duration(sum(resumed.map((run) => run.kept_seconds)))})`;
   return card(".half", "What saved the work", "How often each safety net held",
@@ -165,37 +163,44 @@ function saves({ saves: ways }, runs) {
     row("Skip", `Optional budgets given up so that the rest could go on${inRuns(ways.skipped)}`, ways.skipped.calls));
 }
 
-function falseKills({ false_kills: kills }) {
+function falseKills({ false_kills: kills, store_argument: store }) {
   const columns = [
-    ["Latest timeouts", (timeout) => link("limits", timeout.task)],
-    ["Started", (timeout) => moment(timeout.started_at), true],
-    ["Cut after", (timeout) => duration(timeout.duration)],
-    ["Id", (timeout) => (timeout.marked ? badge("false kill", "red") : el("code", timeout.id))],
+    column("Latest timeouts", (timeout) => timeout.task, (name) => link("limits", name)),
+    minor("Started", (timeout) => timeout.started_at, moment),
+    column("Cut after", (timeout) => timeout.duration, duration),
+    column("Id", (timeout) => timeout.id, (id, { marked }) => (marked ? badge("false kill", "red") : el("code.whole", id))),
   ];
+  const unmarked = kills.latest.find((timeout) => !timeout.marked);
   return card(".half", "False kills", "Healthy work that a limit cut",
     figures(["Shown by a retry", number(kills.retried), "it needed longer"], ["Marked", number(kills.marked), "by a person"],
       ["In shadow mode", number(kills.shadow), "would have been cut"]),
-    kills.latest.length > 0 && [table(columns, kills.latest.slice(0, 4)), foot("Mark one with ", el("code", "agentguard history false-kill ID"))]);
+    kills.latest.length > 0 && table("timeouts", columns, kills.latest, { total: kills.timeouts, key: (timeout) => timeout.id }),
+    unmarked && command(`agentguard history false-kill ${store} ${unmarked.id}`, "If the latest one was healthy, mark it"));
 }
 
-function overviewPage({ overview: summary, runs }) {
+function overviewPage({ overview: summary, runs, attention, pools }) {
   return [
+    attentionCard(attention),
     whereAnswer(summary), doneAnswer(summary, runs), limitsAnswer(summary),
-    totals(summary),
+    totals(summary, runs),
+    crowdedPools(summary, pools),
     timeoutRate(summary), timeLost(summary),
     timeByStage(summary), causesByStage(summary),
-    card("", "Ten worst tasks", "By time lost to hangs, then timeouts, then p95", table(taskColumns(summary), summary.tasks.slice(0, 10))),
+    card("", "Ten worst tasks", "By time lost to hangs, then timeouts, then p95", 
+      table("worst", taskColumns(summary), summary.tasks.slice(0, 10), { total: summary.task_count, hint: el("a", { href: address({ page: "limits" }) }, "Limits lists them all.") })),
     saves(summary, runs), falseKills(summary),
   ];
 }
 
-function emptyPage({ overview: summary, runs }) {
+function emptyPage({ overview: summary, runs, attention, pools }) {
   const way = (title, about, code) => card(".third", title, about, el("pre", code));
   return [
+    attentionCard(attention),
+    crowdedPools(summary, pools),
     el("section.card", el("h1", "No history yet"),
       foot("Nothing has been recorded in ", el("code", summary.store), ". If your agent uses another store, name it with ", el("code", "--store URL"), "."),
       runs?.total > 0 && foot("It does hold ", el("a", { href: address({ page: "runs" }) }, plural(runs.total, "run")), ".")),
-    way("Import what you have", "Jaeger or OTLP JSON, or CSV with started_at, task and duration_s", "agentguard history import FILE"),
+    way("Import what you have", "CSV, traces, JUnit XML, JMeter results or a job log of GNU parallel", `agentguard history import FILE ${summary.store_argument}`),
     way("Record every step", "Steps in a resumable run are recorded without this", "AGENTGUARD_HISTORY=1 python agent.py"),
     way("Let a limit be learned", "Its step is always recorded", "@ag.step(timeout=ag.learned(default=60))"),
   ];

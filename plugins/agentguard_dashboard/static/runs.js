@@ -1,96 +1,117 @@
-// Resumable runs, and each one's timeline and plans.
+// Resumable runs: the list, and for each one why it stopped and how to go on.
 
-const STATES = { running: "blue", finished: "green", unfinished: "amber", interrupted: "violet", unsettled: "red", unreadable: "red" };
-const OUTCOMES = {
-  ok: "blue", settled: "blue", running: "teal", degraded: "amber", timeout: "red", error: "red", cancelled: "grey", interrupted: "violet",
+const STATES = {
+  unsettled: "red", waiting: "amber", interrupted: "violet", failed: "red", running: "blue", incomplete: "amber", cancelled: "soft", finished: "green",
 };
 
 const troubles = (outcomes) => Object.entries(outcomes).filter(([outcome]) => outcome !== "ok").map(([outcome, amount]) => `${number(amount)} ${outcome}`);
+const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}${/[.!?]$/.test(text) ? "" : "."}`;
+const doneSoFar = (progress) => (progress?.done == null ? NONE : progress.total ? `${short(progress.done)} of ${short(progress.total)}` : short(progress.done));
 
-function runsPage({ runs }) {
-  if (runs.error) return el("section.card", none(runs.error));
+const RUN_COLUMNS = {
+  id: column("Run", (run) => run.id, (id) => link("runs", id)),
+  state: column("State", (run) => run.state, (state) => badge(state, STATES[state])),
+  why: minor("Why it stopped", (run) => run.reason, (reason, run) => (reason ? named(reason) : joined(troubles(run.outcomes)) || NONE), { wide: true }),
+  done: minor("Done", (run) => run.progress?.done, (_, run) => doneSoFar(run.progress)),
+  updated: minor("Last entered or left", (run) => run.updated_at, moment),
+};
+
+function stateFilter(counts, chosen, all) {
+  const choice = (state, label, amount) => el("a", { href: address({ page: "runs", state }), "data-key": state, "aria-current": state === chosen ? "true" : null },
+    tone(STATES[state] ?? "ink"), `${label} `, el("b", number(amount)));
+  return el("nav.chips", { "aria-label": "State" }, all != null && choice("", "all", all),
+    Object.keys(STATES).filter((state) => counts[state] || state === chosen).map((state) => choice(state, state, counts[state] ?? 0)));
+}
+
+function attentionCard(attention) {
+  if (!attention?.runs?.length) return null;
+  const total = sum(Object.values(attention.counts));
+  const element = card("", "Runs that need a person", "Open one to see how to go on", stateFilter(attention.counts),
+    table("attention", Object.values(RUN_COLUMNS), attention.runs, { total, hint: "Choose a state above to see the others." }));
+  element.classList.add("urgent");
+  return element;
+}
+
+function runsPage({ runs, state }) {
   if (!runs.total) return card("", "Runs", "Resumable runs", none("No runs yet. Work inside ", el("code", 'async with resumable("id")'), " shows here."));
+  const { id, why, done, updated } = RUN_COLUMNS;
+  const spends = runs.runs.some((run) => run.spent);
   const columns = [
-    ["Run", (run) => link("runs", run.id)],
-    ["Started", (run) => moment(run.started_at), true],
-    ["Took", (run) => duration(run.seconds)],
-    ["Calls", (run) => number(run.calls), true],
-    ["Resumes", (run) => (run.resumes ? number(run.resumes) : NONE), true],
-    ["Not ok", (run) => joined(troubles(run.outcomes)) || NONE, true],
-    ["State", (run) => badge(run.state, STATES[run.state])],
+    id, RUN_COLUMNS.state, why, done, updated,
+    column("Took", (run) => run.seconds, duration),
+    minor("Calls", (run) => run.calls, number),
+    minor("Timeouts", (run) => run.outcomes.timeout ?? 0, (amount) => toned(number(amount), amount > 0 && "red")),
+    minor("Resumes", (run) => run.resumes ?? 0, number),
+    ...(spends ? [minor("Tokens", (run) => run.spent?.tokens, tokens), minor("Dollars", (run) => run.spent?.dollars, dollars)] : []),
   ];
-  const about = runs.total > runs.runs.length ? `The latest ${number(runs.runs.length)} of ${number(runs.total)}` : "The latest first";
-  return card("", "Runs", about, searchable("run", columns, runs.runs, (run) => run.id));
+  // The server has searched all runs. A report holds only some, and is searched here.
+  const found = REPORT ? runs.runs.filter((run) => (!state || run.state === state) && isSought("run", run.id)) : runs.runs;
+  const total = !REPORT ? runs.matching : searches.get("run") ? found.length : state ? runs.counts[state] : runs.total;
+  const partial = REPORT && runs.runs.length < runs.total;
+  return card("", "Runs", "Those that need a person first, then the latest",
+    el(".controls", searchBox("run"), stateFilter(runs.counts, state, runs.total)),
+    found.length ? table("runs", columns, found, { total, hint: "Search, or choose a state, to find the others." }) : none("Nothing matches."),
+    partial && foot(`This report holds ${number(runs.runs.length)} of ${number(runs.total)} runs. The live dashboard searches them all.`));
 }
 
-/** Draws lanes on one scale of seconds. Each of `marks` is [class, second], a line through all lanes. */
-function scale(end, marks) {
-  const length = end || 1;
-  const place = (second) => `left:${(100 * second) / length}%`;
-  const ticks = secondTicks(length).filter((tick) => tick < 0.96 * length);
-  const lines = [...ticks.map((tick) => ["tick", tick]), ...marks];
-  const [size, unit] = unitOf(length);
-  const label = (tick) => el("span", { style: place(tick) }, tick ? `${short(tick / size)} ${unit}` : "0");
-  const bar = (kind, hue, from, to) => el(`i.bar${kind}`, tone(hue, `${place(from)};width:${(100 * (to - from)) / length}%`));
-  return {
-    ruler: el(".lane.ruler", el(""), el(".track", ticks.map(label)), el("")),
-    bar,
-    eta: (low, expected, high) => [bar(".eta", "green", low, high), el("i.point", tone("green", place(expected)))],
-    lane: ({ name, note, depth = 0, critical = false, title }, shapes, figure) =>
-      el(critical ? ".lane.critical" : ".lane", { title },
-        el(".label", { style: `padding-left:${Math.min(depth, 8) * 14}px` }, named(name), note && el("small", named(note))),
-        el(".track", lines.map(([kind, second]) => el(`i.${kind}`, { style: place(second) })), shapes),
-        el("span", figure)),
-  };
+function nextSteps(run) {
+  const step = ({ call, key, text, commands }) => el(".step", { "data-key": key },
+    el("p", call && [el("b", named(call)), " "], text, key && [" Its idempotency key is ", el("code.whole", key)]),
+    commands.map(({ label, line }) => command(line, label)));
+  return run.next_steps.length > 0 && card("", "How to go on", "", run.next_steps.map(step));
 }
 
-function outcomeLegend(outcomes, colors, more) {
-  return legend([...[...new Set(outcomes)].map((outcome) => [outcome, colors[outcome] ?? "grey"]), ["critical path", "card", "path"], ...more.filter(Boolean)]);
+/** The figure for how much is left: by the run's own reports, else by its plan, else by the calls that it began. */
+function leftToDo(run) {
+  const { done, total, eta } = run.progress ?? {};
+  if (run.state === "finished") return null;
+  const unfinished = run.calls - (run.outcomes.ok ?? 0) - (run.outcomes.settled ?? 0);
+  const plan = run.plans.findLast((each) => each.state !== "complete");
+  if (plan) {
+    const nodes = sum(Object.values(plan.states));
+    return ["Left", plural(nodes - (plan.states.done ?? 0), "node"), `of ${number(nodes)} in its plan`];
+  }
+  if (total && done < total) return ["Left", `${short(total - done)} of ${short(total)}`, eta != null ? `about ${duration(eta)} more` : `${percent(done / total)} done`];
+  return ["Left", plural(unfinished, "call"), "unfinished, and whatever follows"];
 }
 
-function runTimeline(run) {
-  if (!run.bars.length) return card("", "Timeline", "", none("No step has been recorded in this run."));
-  const axis = () => scale(Math.max(run.seconds, ...run.bars.map((bar) => bar.eta?.[2] ?? 0)), run.resumed_at.map((second) => ["resumed", second]));
-  const [above, below] = [axis(), axis()];
-  const stage = (each) => above.lane(
-    { name: stageName(each.name), title: joined(troubles(each.outcomes)) },
-    above.bar(".solid", Object.keys(each.outcomes).every((outcome) => ["ok", "running"].includes(outcome)) ? "blue" : "amber", each.start, each.end),
-    joined([duration(each.seconds), plural(sum(Object.values(each.outcomes)), "call")]));
-  const call = (bar) => below.lane(
-    { ...bar, note: joined([bar.calls && plural(bar.calls, "call"), !bar.depth && bar.stage]), title: bar.error_type },
-    [below.bar(bar.outcome === "ok" ? "" : ".solid", OUTCOMES[bar.outcome] ?? "grey", bar.start, bar.end), bar.eta && below.eta(...bar.eta)],
-    joined([bar.outcome !== "ok" && bar.outcome, bar.attempts > 1 && `${bar.attempts} tries`, duration(bar.end - bar.start)]));
-  const singles = run.bars.filter((bar) => !bar.calls).length;
-  const about = joined([
-    "The critical path is the chain of calls that the run waited for",
-    run.resumed_at.length && "downtime is left out",
-    singles < run.calls && `the ${singles} most telling of ${number(run.calls)} calls have a line`,
-  ]);
-  return [
-    card("", "Stages", "The time during which each budget had a call running; amber if one went wrong", above.ruler, run.stages.map(stage)),
-    card("", "Timeline", about, below.ruler, run.bars.map(call),
-      outcomeLegend(run.bars.map((bar) => bar.outcome), OUTCOMES,
-        [run.resumed_at.length && ["resumed here", "violet", "dashed"], run.bars.some((bar) => bar.eta) && ["ETA interval", "green"]])),
+function sessionsCard({ sessions, session_count: total }) {
+  const columns = [
+    column("Entered", (session) => session.started_at, (at) => localTime(at).slice(0, 19)),
+    column("Ended", (session) => session.outcome, (outcome) => badge(outcome, OUTCOMES[outcome] ?? STATES[outcome])),
+    minor("Why", (session) => session.reason, (reason) => (reason ? named(reason) : NONE), { wide: true }),
+    column("Took", (session) => session.ended_at && session.ended_at - session.started_at, duration),
   ];
+  return total > 1 && card("", "Sessions", "Each time that a process entered the run", table("sessions", columns, sessions, { total, hint: "These are the latest." }));
 }
 
-function runPage({ run }, name) {
+function spendCard({ caps }) {
+  const against = (unit, format) => column(sentence(unit).slice(0, -1), (cap) => cap.spent[unit], (spent, { limit }) =>
+    (limit[unit] == null ? format(spent) : toned(`${format(spent)} of ${format(limit[unit])}`, spent > 0.9 * limit[unit] && "amber")));
+  const columns = [column("Budget", (cap) => cap.path, (path) => named(path || "(unnamed)")), against("tokens", tokens), against("dollars", dollars)];
+  return caps?.length > 0 && card("", "Spend", "What each capped budget has spent, over all sessions", table("caps", columns, caps));
+}
+
+function runPage({ run, name }) {
   if (run.error) return el("section.card", none(named(name), `: ${run.error}.`));
   const [last] = run.bars.filter((bar) => bar.eta).sort((one, other) => other.eta[1] - one.eta[1]);
   const eta = last?.eta.map((second) => second - run.seconds);
-  const unsettled = (call) => foot(named(call.name), " may or may not have had its effect. Find out, then run ",
-    el("code", "agentguard runs settle"), " on call ", el("code", call.id.slice(0, 12)), ".");
   return [
     el("section.card", { "aria-label": "Run summary" },
-      el(".heading", el("h1", named(run.id)), badge(run.state, STATES[run.state]), run.trace_id && el("span.about", "trace ", el("code", run.trace_id))),
+      el(".heading", el("h1", named(run.id)), badge(run.state, STATES[run.state]), run.trace_id && el("span.about", "trace ", el("code.whole", run.trace_id))),
+      run.reason && el("p.reason", el("b", run.state === "waiting" ? "It waits for: " : "Why it stopped: "), el("bdi", run.reason)),
       el(".foot", figures(
         [run.state === "running" ? "So far" : "Took", duration(run.seconds), `from ${moment(run.started_at)}`],
+        leftToDo(run),
         eta && ["Running calls end in", duration(eta[1]), `90% within ${duration(eta[0])} to ${duration(eta[2])}`],
-        ["Calls", number(run.calls), joined(troubles(run.outcomes)) || "all ok"],
+        ["Calls", number(run.calls), joined(troubles(run.outcomes)) || (run.calls > 0 && "all ok")],
         ["Resumes", number(run.resumes), run.kept > 0 && `${plural(run.kept, "call")} (${duration(run.kept_seconds)}) not repeated`],
-      )),
-      run.unsettled.map(unsettled)),
+        run.spent && ["Spent", dollars(run.spent.dollars), `${tokens(run.spent.tokens)} tokens`],
+      ))),
+    nextSteps(run),
+    spendCard(run),
     run.plans.map(planCard),
     runTimeline(run),
+    sessionsCard(run),
   ];
 }
