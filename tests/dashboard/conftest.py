@@ -13,8 +13,8 @@ __all__ = ["shared", "store"]
 def serve():
     servers = []
 
-    def start(store):
-        servers.append(Server(Board(store), 0))
+    def start(store, url=None):
+        servers.append(Server(Board(store, url), 0))
         threading.Thread(target=servers[-1].serve_forever, args=[0.02], daemon=True).start()
         return servers[-1].url
 

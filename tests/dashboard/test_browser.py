@@ -1,4 +1,4 @@
-"""The page in Chromium. Any script error, blocked resource or request to another place fails the test."""
+"""What the pages show."""
 
 import contextlib
 import threading
@@ -6,14 +6,19 @@ from pathlib import Path
 
 import anyio
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+import agentguard as ag
 from agentguard._cli import root
 from agentguard.prediction import live
 from agentguard.prediction.history import import_file
+from agentguard.scheduling import Pool
 from agentguard.stores import open_store
+from tests.dashboard.browsing import apart, browser, card, first_column, page, visit
 from tests.dashboard.samples import audit, generate_history, ingest
 from tests.history.helpers import START, record, row, write_csv
+
+__all__ = ["browser", "page"]
 
 MARKUP = '</script><img src=x onerror="window.hacked=1"><b>&amp;\' $data'
 CHINESE = "扫描依赖项"
@@ -27,40 +32,11 @@ CARDS = {
         "False kills",
     ],
     "limits": ["Predicted against actual", "Accuracy", "Daily median", "Drift", "Model", "All tasks"],
-    "capacity": ["Pools", "Slots in use", "Waiting for a slot", "Load"],
+    "capacity": ["Pools", "Slots in use", "Waiting line", "Waiting for a slot", "Load"],
     "runs": ["Runs"],
     "runs?name=audit-2041": ["Stages", "Timeline"],
     "runs?name=ingest-1": ["Plan ingest", "Timeline"],
 }
-
-expect.set_options(timeout=90_000)
-
-
-def apart(function, *arguments):
-    """Playwright keeps an event loop running in this thread."""
-    with anyio.from_thread.start_blocking_portal() as portal:
-        portal.call(function, *arguments)
-
-
-@pytest.fixture(scope="module")
-def browser(program):
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"))
-
-
-@pytest.fixture
-def page(browser, serve):
-    """It asks for ``serve`` so as to close before the server does."""
-    page = browser.new_page(viewport={"width": 1280, "height": 900})
-    page.set_default_timeout(90_000)
-    page.problems, page.requests_made = [], []
-    page.on("pageerror", lambda error: page.problems.append(str(error)))
-    page.on("console", lambda message: message.type == "error" and page.problems.append(message.text))
-    page.on("request", lambda request: page.requests_made.append(request.url))
-    yield page
-    page.close()
-    assert page.problems == []
-    assert all(url.startswith(("http://127.0.0.1:", "file:", "data:")) for url in page.requests_made)
 
 
 @pytest.fixture(scope="module")
@@ -82,17 +58,6 @@ def write_report(store):
 @pytest.fixture(params=["live", "report"])
 def publish(request, serve):
     return serve if request.param == "live" else write_report
-
-
-def card(page, title):
-    return page.get_by_role("region", name=title, exact=True)
-
-
-def visit(page, url, view, title):
-    page.goto(f"{url}#{view}")
-    expect(card(page, title)).to_be_visible()
-    expect(page.locator("main")).to_have_attribute("aria-busy", "false")
-    expect(page.locator("#problem")).to_be_hidden()
 
 
 def test_every_view_is_drawn_and_fits_wide_and_narrow(page, publish, busy):
@@ -122,7 +87,7 @@ def test_the_first_page_answers_the_operators_questions(page, serve, busy):
     page.get_by_label("Find a task").fill("LIN")
     expect(card(page, "All tasks").locator("tbody a")).to_have_text(["lint"])
     card(page, "All tasks").get_by_role("link").click()
-    expect(page.get_by_label("Task", exact=True)).to_have_value("lint")
+    expect(page.get_by_label("Task", exact=True).locator(":checked")).to_have_text("lint")
     page.get_by_role("link", name="24 h").click()
     expect(card(page, "Task summary").locator("b").first).to_have_text("5")  # only the real run is that recent
 
@@ -180,3 +145,88 @@ def test_the_models_age_is_shown(page, serve, store):
     assert live.update_model(store).outcome == "trained"
     visit(page, serve(store), "limits", "Model")
     expect(card(page, "Model")).to_contain_text("trained 20")
+
+
+def test_tables_sort_and_say_when_they_are_cut_short(page, publish, store):
+    record(store, [row(n, f"task{n}", duration=n + 1) for n in range(230)] + [row(0, "task7", outcome="timeout")] * 3)
+    visit(page, publish(store), "limits", "All tasks")
+    tasks = card(page, "All tasks")
+    expect(tasks).to_contain_text("Showing 200 of 230")
+    expect(tasks.locator("tbody tr").first.locator("td").nth(2)).to_have_text("3")
+    for heading, first in [
+        ("p50", "task229"),
+        ("p50", "task0"),
+        ("Timeouts", "task7"),
+        ("Task", "task0"),
+        ("Task", "task229"),
+    ]:
+        tasks.get_by_role("button", name=heading).click()
+        expect(first_column(tasks).first).to_have_text(first)
+
+
+def test_long_names_do_not_widen_the_page(page, serve, store):
+    name = "long" * 150
+    record(store, [row(n, name, stage=name, pool=name, limit=99, outcome="ok" if n else "timeout") for n in range(40)])
+    record(store, [row(0, name, stage=name, pool=name, outcome="cancelled", cause="pool")])
+    with contextlib.suppress(ValueError):
+        apart(lambda: audit(store, name[:200], name=name, report_fails=True))
+    url = serve(store)
+    views = {
+        "overview": "Totals",
+        "limits": "All tasks",
+        "capacity": "Pools",
+        "runs": "Runs",
+        f"runs?name={name[:200]}": "Timeline",
+    }
+    for width in (1280, 375):
+        page.set_viewport_size({"width": width, "height": 900})
+        for view, title in views.items():
+            visit(page, url, view, title)
+            assert page.evaluate("document.documentElement.scrollWidth") <= width, view
+
+
+def test_a_verdict_gives_the_value_to_set_and_what_it_would_have_done(page, serve, store):
+    record(store, [row(n, duration=5, limit=6) for n in range(50)])
+    record(
+        store,
+        [
+            row(50, duration=3600, limit=3600, outcome="timeout"),
+            *(row(51 + n, duration=5, limit=3600) for n in range(30)),
+        ],
+    )
+    visit(page, serve(store), "limits", "Task summary")
+    expect(card(page, "Task summary")).to_contain_text(
+        "Set timeout=8. Over the last 81 attempts that would have saved 59.9 min on 1 hang, and cut none of the 80 healthy runs."
+    )
+
+
+def test_a_pool_shows_its_size_its_line_and_what_expired(page, serve, store):
+    pool, release = Pool(4, name="gpu"), threading.Event()
+
+    @ag.step(idempotent=True, pool=pool, timeout=ag.learned(600))
+    async def render(number):
+        while not release.is_set():
+            await anyio.sleep(0.02)
+
+    async def impatient(number):
+        with ag.budget(0.2, optional=True):
+            await render(number)
+
+    async def crowd():
+        async with ag.resumable("crowd", store=store), anyio.create_task_group() as group:
+            for number in range(40):
+                group.start_soon(render, number)
+            while pool.waiting < 36:
+                await anyio.sleep(0.01)
+            for number in range(40, 64):
+                group.start_soon(impatient, number)
+
+    with anyio.from_thread.start_blocking_portal() as portal:
+        portal.start_task_soon(crowd)
+        try:
+            page.goto(serve(store))
+            cells = card(page, "Pools").locator("tbody td")
+            expect(cells).to_contain_text(["gpu", "4", "4", "36", "24"])
+            expect(card(page, "Totals")).to_contain_text("24 timeouts · 24 while waiting for a slot")
+        finally:
+            release.set()

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import click
 import httpx
 import pytest
 
@@ -12,7 +13,7 @@ from agentguard._cli import main
 from tests.dashboard.samples import generate_history
 from tests.history.helpers import Meddled, record, row
 
-VIEWS = ["", "api/overview", "api/task?name=lint", "api/model", "api/runs"]
+VIEWS = ["", "api/overview", "api/task?name=lint", "api/model", "api/runs", "api/attention", "api/pools"]
 
 
 def get(url, method="GET", **headers):
@@ -28,6 +29,31 @@ def test_a_foreign_host_header_is_refused(serve, store, host):
 @pytest.mark.parametrize("host", ["localhost:9000", "127.0.0.1", "[::1]:9000"])
 def test_loopback_names_are_served_on_any_port_so_that_tunnels_work(serve, store, host):
     assert get(serve(store), Host=host).status_code == 200
+
+
+def test_nothing_is_told_without_the_secret(serve, store):
+    record(store, [row(0, "lint")])
+    url, other = serve(store), serve(store)
+    root, secret = url[:-1].rsplit("/", 1)
+    for wrong in ("", "/", f"/{secret[:-1]}", "/" + other.split("/")[-2], "/%C3%A9"):
+        assert {get(f"{root}{wrong}/{view}").status_code for view in VIEWS} == {403}
+    assert get(url[:-1]).headers["Location"] == f"/{secret}/"
+
+
+def test_the_secret_is_not_on_the_browsers_command_line(monkeypatch, capsys):
+    seen = []
+
+    def launch(address):
+        file = Path(httpx.URL(address).path)
+        seen.extend([address, file.read_text(), file.parent.stat().st_mode & 0o077])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(click, "launch", launch)
+    with pytest.raises(SystemExit, match="0"):
+        main(["dashboard", "--port", "0", "--open"])
+    url = capsys.readouterr().out.split()[2]
+    address, content, others_may = seen
+    assert url.split("/")[-2] not in address and url in content and not others_may
 
 
 def test_it_only_reads(serve, store):
@@ -49,7 +75,7 @@ def test_bad_requests_and_a_failing_store_are_answered_with_the_cause(serve, sto
     record(store, [row(0)])
     url = serve(store)
     statuses = {"static/app.js": 404, "api/x": 404, "api/run?name=x": 404, "api/task?name=x": 404}
-    statuses |= {"api/overview?period=x": 400, 'api/task?name="': 400}
+    statuses |= {"api/overview?period=x": 400, "api/runs?state=x": 400, 'api/task?name="': 400}
     assert {path: get(url + path).status_code for path in statuses} == statuses
     broken = get(serve(Meddled(store, before_blob_keys=fail)) + "api/overview")
     assert (broken.status_code, broken.json()) == (503, {"error": "no connection"})

@@ -104,7 +104,7 @@ def test_a_resume_counts_what_it_kept_and_a_replay_is_no_resume(store):
     board = Board(store)
     with contextlib.suppress(ValueError):
         anyio.run(lambda: audit(store, report_fails=True))
-    assert [run["state"] for run in board.view("runs")["runs"]] == ["unfinished"]
+    assert [run["state"] for run in board.view("runs")["runs"]] == ["failed"]
     for _ in range(2):
         anyio.run(audit, store)
     (run,) = board.view("runs")["runs"]
