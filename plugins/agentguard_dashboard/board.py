@@ -1,5 +1,6 @@
 """The views of one store, computed when asked for and kept until the store changes."""
 
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from agentguard_dashboard.window import PERIODS, Json, Window
 
 REPORTED_TASKS = 100
 REPORTED_RUNS = 50
+_ERROR_TEXT = re.compile(r"^(?:([\w.]+)|(.*? unknown) \(.*?): .*", re.DOTALL)
 _RESTING = 3
 """History is not read again until this many times as long has passed as the last reading took."""
 
@@ -76,7 +78,7 @@ class Board:
         assert self._reading is not None
         reading = self._reading
         tasks = [task["task"] for task in summary.get("tasks", [])[:REPORTED_TASKS]]
-        return {
+        views = {
             "written_at": time.time(),
             "period": period,
             "overview": summary,
@@ -86,6 +88,10 @@ class Board:
             "pools": self._pools(),
             "task": [[task, task_view(reading.window(period), task)] for task in tasks],
             "run": [[run_id, _or_error(self._run, run_id)] for run_id in detailed],
+        }
+        return {
+            name: _without_error_text(view) if name in ("runs", "attention", "run") else view
+            for name, view in views.items()
         }
 
     def _current(self) -> _Reading:
@@ -123,6 +129,20 @@ class Board:
     def _model(self) -> Json:
         state = live.state(self._store)
         return {"trained_at": state.trained_at, "tiers": list(state.tiers.items())}
+
+
+def _without_error_text(view: object) -> object:
+    """A report is passed around, and an error's text may hold a token or a user's data. Its class stays."""
+    if isinstance(view, list):
+        return list(map(_without_error_text, view))
+    if not isinstance(view, dict):
+        return view
+    return {
+        name: _ERROR_TEXT.sub(r"\1\2", value)
+        if name == "reason" and isinstance(value, str)
+        else _without_error_text(value)
+        for name, value in view.items()
+    }
 
 
 def _or_error(view: Callable[..., Json], *arguments: object) -> Json:

@@ -56,7 +56,14 @@ def _stages(window: Window) -> Json:
     """Where the time went, and what cut work short. What has no stage, such as imported history, goes by task."""
     stages, tasks = window.table.labels("stage"), window.table.labels("task")
     staged = ~stages.among("")
-    codes = np.where(staged, stages.codes, tasks.codes.astype(np.intp) + len(stages.names))
+    own_codes = tasks.codes.astype(np.intp) + len(stages.names)
+    # The steps inside a plan's node, or inside another step, have its name as their stage. Its own time covers theirs.
+    outermost = {
+        tasks.names[code]: len(stages.names) + code for code in np.flatnonzero(tasks.tally(window.rows & ~staged))
+    }
+    stage_codes = np.array([outermost.get(name, code) for code, name in enumerate(stages.names)]).take(stages.codes)
+    codes = np.where(staged, stage_codes, own_codes)
+    counted = window.rows & ~(staged & (stage_codes >= len(stages.names)))
     labels = Labels(stages.names + tasks.names, codes)
     idle, stalled = window.where("cause", "idle"), window.where("cause", "stalled")
     parent = window.where("cause", "parent")
@@ -70,7 +77,8 @@ def _stages(window: Window) -> Json:
     cuts = {cause: labels.tally(rows) for cause, rows in causes.items()}
     actions = {action: labels.tally(window.where("action", action)) for action in _ACTIONS}
     attempts = labels.tally(window.rows)
-    seconds, lost = (labels.tally(rows, window.duration) for rows in (window.rows, window.hung))
+    seconds, lost = (labels.tally(rows, window.duration) for rows in (counted, window.hung))
+    lost = np.minimum(lost, seconds)
     all_cuts = np.sum(list(cuts.values()), axis=0)
 
     def describe(code: int) -> Json:

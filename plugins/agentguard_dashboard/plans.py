@@ -3,22 +3,16 @@
 from collections import Counter
 
 from agentguard.runs import RunInfo
-from agentguard_dashboard.timeline import RunClock
+from agentguard_dashboard.timeline import RunClock, plan_notes
 from agentguard_dashboard.window import Json
 
 MOST_NODES = 80
 _MOST_PLANS = 10
-_FORMAT = 1
 _STATES = {"ok": "done", "degraded": "done", "settled": "done", "error": "failed", "timeout": "failed"}
 
 
 def plans_of(run: RunInfo, clock: RunClock) -> list[Json]:
-    notes = [
-        note
-        for title, note in run.notes.items()
-        if title.partition(":")[0] == "plan" and isinstance(note, dict) and note.get("format") == _FORMAT
-    ]
-    return [_plan(note, run, clock) for note in notes[:_MOST_PLANS]]
+    return [_plan(note, run, clock) for note in plan_notes(run)[:_MOST_PLANS]]
 
 
 def _plan(note: Json, run: RunInfo, clock: RunClock) -> Json:
@@ -59,7 +53,7 @@ def _place(nodes: dict[str, Json], now: float) -> None:
         if start is None:
             start = 0.0 if node["replayed"] else max([now, *(nodes[name]["end"] for name in node["after"])])
         length = node["seconds"] or 0.0
-        if node["state"] in ("pending", "running"):
+        if node["state"] == "running" or (node["state"] == "pending" and not node["optional"]):
             length = max(length, node["predicted"] or 0.0)
         node.update(start=start, end=start + length)
 

@@ -1,13 +1,14 @@
 """The runs, those that need a person first, and how often resuming saved one."""
 
+import math
 import threading
 from collections import Counter
 from dataclasses import asdict
 
-from agentguard import CheckpointError, StoreError
+from agentguard import CheckpointError, Spend, StoreError
 from agentguard.runs import STATES, RunEntry, RunInfo, inspect_run, list_runs
 from agentguard.stores import Store
-from agentguard_dashboard.timeline import RunClock
+from agentguard_dashboard.timeline import RunClock, parents_of
 from agentguard_dashboard.window import Json
 
 NEED_A_PERSON = ("unsettled", "waiting", "interrupted", "failed")
@@ -86,15 +87,22 @@ def resumes_of(run: RunInfo) -> int:
     )
 
 
+def amounts(spend: Spend) -> Json:
+    """A unit that has no cap is infinite, which JSON cannot say."""
+    return {unit: None if amount == math.inf else amount for unit, amount in asdict(spend).items()}
+
+
 def describe_run(run: RunInfo) -> Json:
     resumes = resumes_of(run)
     kept = {call.id: call for call in run.calls if call.session < resumes and call.outcome in ("ok", "settled")}
-    outermost = [call for call in kept.values() if call.parent not in kept]
+    parents = parents_of(run) if kept else {}
+    outermost = [call for call in kept.values() if parents[call.id] not in kept]
     return {
         "id": run.id,
         "state": run.state,
         "reason": run.reason,
         "progress": run.progress and asdict(run.progress),
+        "spent": amounts(run.spent) if run.spent else None,
         "started_at": run.sessions[0].started_at if run.sessions else None,
         "seconds": RunClock(run).total,
         "calls": len(run.calls),

@@ -12,12 +12,12 @@ from agentguard.runs import inspect_run
 from agentguard.stores import Store
 from agentguard_dashboard.next_steps import next_steps
 from agentguard_dashboard.plans import plans_of
-from agentguard_dashboard.run_list import describe_run
-from agentguard_dashboard.timeline import Bar, RunClock, bars_of, covered
+from agentguard_dashboard.run_list import amounts, describe_run
+from agentguard_dashboard.stages import stages_of
+from agentguard_dashboard.timeline import Bar, RunClock, bars_of
 from agentguard_dashboard.window import Json
 
 MOST_BARS = 120
-_MOST_STAGES = 12
 _MOST_SESSIONS = 20
 _LEAST_RUNS = 5
 MOST_ALIKE = 8
@@ -37,35 +37,18 @@ def run_view(store: Store, store_argument: str, run_id: str, durations: Callable
         "next_steps": list(next_steps(run, store_argument)),
         "sessions": [asdict(session) for session in run.sessions[-_MOST_SESSIONS:]],
         "session_count": len(run.sessions),
-        "stages": _stages(bars),
+        **stages_of(run, clock, bars),
+        "caps": [{"path": cap.path, "limit": amounts(cap.limit), "spent": amounts(cap.spent)} for cap in run.caps],
         "bars": list(_lanes(bars, durations)),
         "plans": plans_of(run, clock),
     }
-
-
-def _stages(bars: list[Bar]) -> list[Json]:
-    stages = defaultdict(list)
-    for bar in bars:
-        stages[bar.call.stage].append(bar)
-    described: list[Json] = [
-        {
-            "name": name,
-            "start": min(bar.start for bar in inside),
-            "end": max(bar.end for bar in inside),
-            "seconds": covered(inside),
-            "outcomes": Counter(bar.call.outcome for bar in inside),
-        }
-        for name, inside in stages.items()
-    ]
-    longest = sorted(described, key=lambda stage: -stage["seconds"])[:_MOST_STAGES]
-    return sorted(longest, key=lambda stage: stage["start"])
 
 
 def _lanes(bars: list[Bar], durations: Callable[[str], Floats]) -> Iterator[Json]:
     """Fold a crowd of like calls, such as a scan's, into one lane with a few of them below it."""
     alike = defaultdict(list)
     for bar in bars:
-        alike[bar.call.parent, bar.call.stage, bar.call.name].append(bar)
+        alike[bar.parent, bar.call.stage, bar.call.name].append(bar)
     heading: dict[Bar, list[Bar]] = {}
     hidden: set[str | None] = set()
     for crowd in (group for group in alike.values() if len(group) > 2 * MOST_ALIKE):
@@ -73,12 +56,12 @@ def _lanes(bars: list[Bar], durations: Callable[[str], Floats]) -> Iterator[Json
         hidden.update(bar.call.id for bar in ranked[MOST_ALIKE:])
         heading.update(dict.fromkeys(ranked[:MOST_ALIKE], crowd))
     for bar in bars:
-        if bar.call.parent in hidden:
+        if bar.parent in hidden:
             hidden.add(bar.call.id)
     announced = set()
     indents: dict[str | None, int] = {}
     for bar in _most_telling([bar for bar in bars if bar.call.id not in hidden]):
-        indent = indents.get(bar.call.parent, 0)
+        indent = indents.get(bar.parent, 0)
         if bar in heading:
             crowd = heading[bar]
             if crowd[0] not in announced:
@@ -116,7 +99,7 @@ def _most_telling(bars: list[Bar]) -> list[Bar]:
         bar: Bar | None = chosen
         while bar is not None and bar not in kept:
             kept.add(bar)
-            bar = by_id.get(bar.call.parent or "")
+            bar = by_id.get(bar.parent or "")
     return [bar for bar in bars if bar in kept]
 
 

@@ -3,12 +3,14 @@
 import time
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 from agentguard.runs import CallInfo, RunInfo
+from agentguard_dashboard.window import Json
 
+_PLAN_FORMAT = 1
 _SLACK = 0.002
 """A start and a duration come from different clocks, so a call may seem to end just after the next has begun."""
 
@@ -40,17 +42,47 @@ class Bar:
     call: CallInfo
     start: float
     end: float
+    parent: str | None
     critical: bool = False
+
+
+def parents_of(run: RunInfo) -> dict[str, str | None]:
+    """The call that each was made inside. A plan's node keeps its steps beside it, and only their stage tells."""
+    known = {call.id for call in run.calls}
+    plans = [(note["stage"], note["name"]) for note in plan_notes(run)]
+    nodes = {
+        "/".join(filter(None, (stage, f"{plan}.{call.name}"))): call.id
+        for stage, plan in plans
+        for call in run.calls
+        if call.stage == stage
+    }
+
+    def node_around(stage: str) -> str | None:
+        while stage and stage not in nodes:
+            stage = stage.rpartition("/")[0]
+        return nodes.get(stage)
+
+    stages = {call.id: call.stage for call in run.calls}
+    parents = {}
+    for call in run.calls:
+        parent, node = call.parent if call.parent in known else None, node_around(call.stage) if nodes else None
+        parents[call.id] = node if node and (parent is None or node_around(stages[parent]) != node) else parent
+    return parents
+
+
+def plan_notes(run: RunInfo) -> list[Json]:
+    notes = (note for title, note in run.notes.items() if title.partition(":")[0] == "plan")
+    return [note for note in notes if isinstance(note, dict) and note.get("format") == _PLAN_FORMAT]
 
 
 def bars_of(run: RunInfo, clock: RunClock) -> list[Bar]:
     """Return each call followed by those made inside it, with the critical path marked."""
-    known = {call.id for call in run.calls}
+    parents = parents_of(run)
     children: dict[str | None, list[Bar]] = defaultdict(list)
     for call in run.calls:
         start = clock.at(call.started_at, call.session)
         end = clock.offsets[call.session + 1] if call.seconds is None else start + call.seconds
-        children[call.parent if call.parent in known else None].append(Bar(call, start, end))
+        children[parents[call.id]].append(Bar(call, start, end, parents[call.id]))
     ordered = []
     stack = children[None][::-1]
     while stack:
@@ -76,10 +108,10 @@ def _chain(siblings: Sequence[Bar]) -> Iterator[Bar]:
             before = bar.start
 
 
-def covered(bars: Sequence[Bar]) -> float:
+def covered(spans: Iterable[tuple[float, float]]) -> float:
     """The time during which at least one of these was running."""
     total = reached = 0.0
-    for bar in sorted(bars, key=lambda bar: bar.start):
-        total += max(0.0, bar.end - max(bar.start, reached))
-        reached = max(reached, bar.end)
+    for start, end in sorted(spans):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
     return total

@@ -196,7 +196,8 @@ def test_a_verdict_gives_the_value_to_set_and_what_it_would_have_done(page, serv
     )
     visit(page, serve(store), "limits", "Task summary")
     expect(card(page, "Task summary")).to_contain_text(
-        "Set timeout=8. Over the last 81 attempts that would have saved 59.9 min on 1 hang, and cut none of the 80 healthy runs."
+        "Set timeout=8. Over the last 81 attempts that would have saved 59.9 min on 1 hang "
+        "and cut none of the 80 healthy runs."
     )
 
 

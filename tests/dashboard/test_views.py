@@ -38,7 +38,7 @@ def test_time_causes_and_actions_are_told_by_stage(store):
         ("b", 66, 60),
     ]
     (stage,) = stages["most_cut"]
-    assert stage["causes"] == {"limit": 1, "parent": 1, "idle": 1, "stalled": 1}
+    assert stage["causes"] == {"limit": 1, "parent": 1, "idle": 1, "stalled": 1, "pool": 0}
     assert summary["saves"]["retry"] == {"calls": 1, "runs": 1, "tried": 1}
     assert summary["saves"]["fallback"] == {"calls": 2, "runs": 2}
     assert (sum(summary["series"]["timeouts"]), sum(summary["series"]["attempts"])) == (3, 6)
@@ -91,7 +91,7 @@ def test_the_critical_path_is_the_chain_that_the_run_waited_for():
     calls = [call("a", 0, 4), call("b", 0, 6), call("b1", 0, 2, "b"), call("b2", 0, 6, "b"), call("c", 6, 3)]
     bars = timeline([SessionInfo(0, 9, "ok")], *calls, call("d", 4, 4))
     assert [bar.call.name for bar in bars if bar.critical] == ["b", "b2", "c"]
-    assert covered(bars) == 9
+    assert covered((bar.start, bar.end) for bar in bars) == 9
 
 
 def test_downtime_is_left_out_and_a_call_that_ran_again_spans_what_it_replayed():

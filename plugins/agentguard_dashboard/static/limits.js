@@ -28,9 +28,9 @@ function remedy({ words, limit, varies, set, setting, attempts, healthy, killed,
   }
   const spared = killed > cut && `spared ${plural(killed - cut, "healthy run")}`;
   const waiting = saved > 0 ? `saved ${duration(saved)} on ${plural(hangs, "hang")}`
-    : saved < 0 && `given ${plural(hangs, "attempt")} that timed out ${duration(-saved)} more in all`;
+    : saved < 0 && `waited ${duration(-saved)} longer for ${plural(hangs, "hang")}`;
   const ahead = !hangs && limit > set ? ` A hang would end ${duration(limit - set)} sooner.` : "";
-  return ["Set ", el("code.whole", setting), `. ${over} that would have ${[spared, waiting, `cut ${cuts}`].filter(Boolean).join(", and ")}.${ahead}`];
+  return ["Set ", el("code.whole", setting), `. ${over} that would have ${new Intl.ListFormat("en").format([spared, waiting, `cut ${cuts}`].filter(Boolean))}.${ahead}`];
 }
 
 function taskHeading(summary, task, view) {

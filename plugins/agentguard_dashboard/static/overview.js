@@ -20,7 +20,7 @@ function taskColumns({ thresholds }) {
     minor("p99", (task) => task.p99, duration),
     minor("Limit now", (task) => task.verdict.limit, duration),
     column("Verdict", (task) => -Object.keys(VERDICTS).indexOf(task.verdict.words), (_, { verdict }) => badge(verdict.words, VERDICTS[verdict.words])),
-    minor("Set it to", ({ verdict }) => (verdict.setting && verdict.set !== verdict.limit ? verdict.set : null), duration),
+    minor("Set it to", ({ verdict }) => verdict.setting && verdict.set, (set, { verdict }) => (set == null ? "keep" : verdict.setting.includes("learned") && !verdict.varies ? "learned" : duration(set))),
   ];
 }
 

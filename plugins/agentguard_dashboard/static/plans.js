@@ -5,16 +5,18 @@ const NODE_STATES = { done: "blue", running: "teal", failed: "red", interrupted:
 
 function planCard(plan) {
   const { promise, nodes, deadline } = plan;
-  const last = Math.max(plan.seconds, promise?.p95 ?? 0, ...nodes.map((node) => Math.max(node.end, node.start + (node.predicted ?? 0))));
+  // A node that did not run, or cannot fit, must not squeeze the others into a corner.
+  const expected = (node) => (node.replayed || ["dropped", "skipped"].includes(node.state) || (node.optional && node.state === "pending") ? null : node.predicted);
+  const last = Math.max(plan.seconds, promise?.p95 ?? 0, ...nodes.map((node) => node.start + Math.max(node.seconds ?? 0, expected(node) ?? 0)));
   const near = deadline != null && deadline < 1.6 * last;
   const axis = scale(1.02 * (near ? Math.max(last, deadline) : last), near ? [["deadline", deadline]] : []);
   const lane = (node) => axis.lane(
     { ...node, note: joined([node.optional && "optional", node.after.length && `after ${node.after.join(", ")}`]), title: node.error_type },
     [
       node.seconds != null && axis.bar(node.state === "done" ? "" : ".solid", NODE_STATES[node.state] ?? "grey", node.start, node.start + node.seconds),
-      node.predicted != null && axis.bar(".expected", "grey", node.start, node.start + node.predicted),
+      expected(node) != null && axis.bar(".expected", "grey", node.start, node.start + node.predicted),
     ],
-    node.replayed ? "replayed" : joined([node.state !== "done" && node.state, node.seconds != null && duration(node.seconds)]));
+    node.replayed ? "replayed" : joined([node.state !== "done" && node.state, node.seconds != null ? duration(node.seconds) : node.predicted != null && `needs ${duration(node.predicted)}`]));
   const interval = promise && `${duration(promise.p5)} to ${duration(promise.p95)}`;
   const total = sum(Object.values(plan.states));
   const about = joined([

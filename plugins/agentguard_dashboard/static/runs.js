@@ -72,6 +72,7 @@ function leftToDo(run) {
     return ["Left", plural(nodes - (plan.states.done ?? 0), "node"), `of ${number(nodes)} in its plan`];
   }
   if (total && done < total) return ["Left", `${short(total - done)} of ${short(total)}`, eta != null ? `about ${duration(eta)} more` : `${percent(done / total)} done`];
+  if (!unfinished) return ["Left", "The rest", `of the program, after ${plural(run.calls, "saved call")}`];
   return ["Left", plural(unfinished, "call"), "unfinished, and whatever follows"];
 }
 
@@ -99,7 +100,7 @@ function runPage({ run, name }) {
   return [
     el("section.card", { "aria-label": "Run summary" },
       el(".heading", el("h1", named(run.id)), badge(run.state, STATES[run.state]), run.trace_id && el("span.about", "trace ", el("code.whole", run.trace_id))),
-      run.reason && el("p.reason", el("b", run.state === "waiting" ? "It waits for: " : "Why it stopped: "), el("bdi", run.reason)),
+      run.reason && el("p.reason", run.state === "waiting" ? el("b", sentence(run.reason)) : [el("b", "Why it stopped: "), el("bdi", run.reason)]),
       el(".foot", figures(
         [run.state === "running" ? "So far" : "Took", duration(run.seconds), `from ${moment(run.started_at)}`],
         leftToDo(run),
