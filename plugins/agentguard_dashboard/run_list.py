@@ -5,7 +5,8 @@ import threading
 from collections import Counter
 from dataclasses import asdict
 
-from agentguard import CheckpointError, Spend, StoreError
+from agentguard import CheckpointError, StoreError
+from agentguard.budgets import Spend
 from agentguard.runs import STATES, RunEntry, RunInfo, inspect_run, list_runs
 from agentguard.stores import Store
 from agentguard_dashboard.timeline import RunClock, parents_of
