@@ -27,11 +27,13 @@ def next_steps(run: RunInfo, store: str) -> Iterator[Json]:
         return {"label": label, "line": f"agentguard runs {verb} {store} {dashes}{shlex.join(arguments)}"}
 
     again = "Start the program again with the same run id. Finished calls replay, and the rest goes on."
+    if run.id.startswith("scan-"):
+        again = "Start the same agentguard scan command again, in the same folder. Finished items are not repeated."
     cancel = command("To give it up", "cancel", run.id)
     if run.state == "unsettled":
         for call in run.unsettled[:MOST_CALLS]:
             yield {
-                "call": call.name,
+                "call": f"{call.name} ({call.item})" if call.item else call.name,
                 "key": call.idempotency_key,
                 "text": "may or may not have had its effect. Ask the service that it called.",
                 "commands": [

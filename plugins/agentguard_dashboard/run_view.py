@@ -113,6 +113,9 @@ def _eta(bar: Bar, durations: Floats) -> list[float] | None:
 
 
 def _bar(bar: Bar, durations: Callable[[str], Floats]) -> Json:
-    told = {field: getattr(bar.call, field) for field in ("name", "stage", "outcome", "attempts", "error_type", "id")}
+    told = {
+        field: getattr(bar.call, field)
+        for field in ("name", "stage", "outcome", "attempts", "error_type", "id", "item")
+    }
     told["eta"] = _eta(bar, durations(bar.call.name)) if bar.call.outcome == "running" else None
     return told | {"start": bar.start, "end": bar.end, "critical": bar.critical}

@@ -38,7 +38,7 @@ function runTimeline(run) {
     above.bar(".solid", each.ending ? OUTCOMES[each.ending] ?? "red" : Object.keys(each.outcomes).every((outcome) => ["ok", "settled", "running"].includes(outcome)) ? "blue" : "amber", each.start, each.end),
     joined([each.error_type ?? each.ending, duration(each.seconds), plural(sum(Object.values(each.outcomes)), "call")]));
   const call = (bar) => below.lane(
-    { ...bar, note: joined([bar.calls && plural(bar.calls, "call"), ...troubles(bar.outcomes ?? {}), bar.error_type, !bar.depth && bar.stage]), title: bar.error_type },
+    { ...bar, note: joined([bar.item, bar.calls && plural(bar.calls, "call"), ...troubles(bar.outcomes ?? {}), bar.error_type, !bar.depth && bar.stage]), title: bar.error_type },
     [below.bar(bar.outcome === "ok" ? "" : ".solid", OUTCOMES[bar.outcome] ?? "grey", bar.start, bar.end), bar.eta && below.eta(...bar.eta)],
     joined([bar.outcome !== "ok" && bar.outcome, bar.attempts > 1 && `${bar.attempts} tries`, duration(bar.end - bar.start)]));
   const singles = run.bars.filter((bar) => !bar.calls).length;
