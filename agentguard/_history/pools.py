@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from agentguard._stores.protocol import Store
-from agentguard._telemetry.metrics import WatchedPool as WatchedPool
+from agentguard._telemetry.metrics import GaugedPool
 
 _PREFIX = "pools/1/"
 _REPEAT = 10
 """A busy pool says so at least this often, in seconds. After three such silences its process is taken to be gone."""
 
 
-class ReportedPool(WatchedPool, Protocol):
+class WatchedPool(GaugedPool, Protocol):
     @property
     def shared(self) -> bool: ...
 
@@ -48,7 +48,7 @@ class PoolReporter:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.pools: weakref.WeakValueDictionary[int, ReportedPool] = weakref.WeakValueDictionary()
+        self.pools: weakref.WeakValueDictionary[int, WatchedPool] = weakref.WeakValueDictionary()
         self._told: dict[int, tuple[str, tuple[str, int, bool, int, int], float]] = {}
 
     def report(self) -> bool:

@@ -8,7 +8,7 @@ from collections import deque
 from agentguard._base import checks
 from agentguard._base.logs import describe, log
 from agentguard._base.settings import settings
-from agentguard._history.pools import PoolReporter, ReportedPool
+from agentguard._history.pools import PoolReporter, WatchedPool
 from agentguard._history.reader import Follower
 from agentguard._history.rows import HistoryRow, as_columns
 from agentguard._history.segments import format as segments
@@ -78,7 +78,7 @@ class History:
         elif len(self._buffer) >= FULL:
             self._hurry()
 
-    def watch_pool(self, pool: ReportedPool) -> None:
+    def watch_pool(self, pool: WatchedPool) -> None:
         """Keep the store told how full ``pool`` is, for as long as it has work. Call it whenever work comes."""
         if id(pool) not in self._pools.pools:
             self._pools.pools[id(pool)] = pool

@@ -1,7 +1,7 @@
 // A run's stages and calls, on one scale of seconds.
 
 const OUTCOMES = {
-  ok: "blue", settled: "blue", running: "teal", degraded: "amber", "partly failed": "amber", timeout: "red", error: "red", cancelled: "grey", interrupted: "violet",
+  ok: "blue", settled: "blue", running: "teal", waiting: "grey", degraded: "amber", "partly failed": "amber", timeout: "red", error: "red", cancelled: "grey", interrupted: "violet",
 };
 
 /** Draws lanes on one scale of seconds. Each of `marks` is [class, second], a line through all lanes. */
