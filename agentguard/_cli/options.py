@@ -30,7 +30,7 @@ def console(*, stderr: bool = False) -> Any:
 
 def plain(text: str) -> str:
     """Users' text with its control characters spelled out, so that it cannot drive the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)
 
 
 class Duration(click.ParamType):  # type: ignore[type-arg]

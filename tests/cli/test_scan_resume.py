@@ -259,3 +259,8 @@ def test_with_effects_a_failure_does_not_stick_because_other_items_went_on():
     assert cli("runs", "settle", run.run_id, "--rerun").returncode == 0
     assert report(*options[:1], *options[3:], tool=tool)["complete"]
     assert runs.inspect_run(run.run_id).finished
+
+
+def test_the_output_of_a_failed_item_is_not_kept():
+    assert len(scan("a", tool=["sh", "-c", "seq 20000; kill -9 $$"]).stdout.split()) == 20000
+    assert not list(Path(".agentguard").glob("*-output/*/*"))

@@ -79,6 +79,7 @@ async def test_a_program_its_environment_and_its_arguments_stay_readable(tmp_pat
     )
     data.write_text("read")
     assert (await sandboxed([elsewhere / "bin/python", "-m", "tool", data])).stdout == b"read\n"
+    assert (await sandboxed(f"cat {os.path.relpath(data)}")).stdout == b"read"
     assert (await sandboxed(python("import agentguard; print(agentguard.remaining() < 121)"))).stdout == b"True\n"
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import queue
+import re
 import select
 import stat
 import time
@@ -20,6 +21,11 @@ _NAP = 0.004
 """Waking this thread for each quick item would slow the scan, so it lets them gather."""
 _BAR_WIDTH = 20
 _TAGGED_AT_ONCE = 1 << 20
+
+
+def tag_of(items: Iterable[str]) -> bytes:
+    """The names' own bytes, but for control characters, which would break the line or drive a terminal."""
+    return re.sub(rb"[\0-\x1f\x7f]", lambda match: repr(match[0])[2:-1].encode(), os.fsencode(" ".join(items))) + b"\t"
 
 
 def tagged(chunks: Iterable[bytes], tag: bytes) -> Iterator[bytes]:

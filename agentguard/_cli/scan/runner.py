@@ -8,6 +8,7 @@ import signal
 import stat
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from agentguard._base.errors import BudgetExceeded, NotPerformed
@@ -47,6 +48,11 @@ class Rules:
     retries_findings: bool = False
     """Whether a saved non-zero exit is run again."""
 
+    @property
+    def learns(self) -> bool:
+        """An effect's limit is not learned, since no retry could make good a false kill."""
+        return self.timeout is None and not self.effects
+
 
 @dataclass(slots=True)
 class Task:
@@ -72,7 +78,7 @@ def _step_for(
     async def run_command(key: Key, number: int, size: int | None) -> Output:
         return await work(number)
 
-    learns = rules.timeout is None and not rules.effects  # No retry could make good the false kill of an effect.
+    learns = rules.learns
     return step(
         run_command,
         name=name,
@@ -109,20 +115,18 @@ class Runner:
         """Set ``task.output`` to the result, or raise."""
         self._tasks[number] = task
         try:
-            if self._rules.effects:
-                await self._run_once(number, task)
-            elif self._rules.timeout is None:
-                with budget(MOST_IN_ALL):
-                    await self._run_if_changed(number, task)
-            else:
-                await self._run_if_changed(number, task)
+            await (self._run_once if self._rules.effects else self._run_if_changed)(number, task)
         finally:
             del self._tasks[number]
             task.statuses = ()
 
+    async def _call(self, key: Key, number: int, size: int | None) -> Output:
+        with budget(MOST_IN_ALL) if self._rules.learns else nullcontext():
+            return _as_output(await self._step(key, number, size))
+
     async def _run_once(self, number: int, task: Task) -> None:
         key = (task.batch[0] if len(task.batch) == 1 else task.batch), None
-        output = _as_output(await self._step(key, number, None))
+        output = await self._call(key, number, None)
         whole = task.ran or await self._is_whole(output)
         task.output = output if whole else Output(output.returncode, b"", _LOST)
 
@@ -136,13 +140,13 @@ class Runner:
             key, started = released
             paths = [*batch, *self._scanner_files, *self._paths_built_from(batch)]
             if not await run_in_thread(inputs.changed_since, started, paths, self._own):
-                output = _as_output(await self._step(key, number, size))
+                output = await self._call(key, number, size)
                 if task.ran or not (output.returncode and self._rules.retries_findings):
                     task.output = output
                     return
         # A saved result that no longer holds stays in the journal, so its successor needs another key.
         for generation in itertools.count():
-            output = _as_output(await self._step((batch, task.content, self._scanner, generation), number, size))
+            output = await self._call((batch, task.content, self._scanner, generation), number, size)
             if task.ran or await self._holds(task, output):
                 task.output = output
                 return

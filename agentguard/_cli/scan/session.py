@@ -1,18 +1,16 @@
 """One go at a scan, from taking its run to the summary."""
 
-import os
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from agentguard._budgets.api import budget, heartbeat, remaining
 from agentguard._budgets.timings import show
-from agentguard._cli.options import plain
 from agentguard._cli.scan.earlier import NOTE, Earlier
 from agentguard._cli.scan.inputs import OwnFiles
 from agentguard._cli.scan.items import Batch, Feed, label_of
-from agentguard._cli.scan.outputs import Output, OutputFiles, remove_orphans
-from agentguard._cli.scan.printing import ERR, OUT, Printer, tagged
+from agentguard._cli.scan.outputs import OutputFiles, remove_orphans
+from agentguard._cli.scan.printing import ERR, OUT, Printer, tag_of, tagged
 from agentguard._cli.scan.report import Report
 from agentguard._cli.scan.runner import Rules, Runner, Task
 from agentguard._isolation.threads import run_in_thread
@@ -72,6 +70,10 @@ class Session:
                 report = await self._scan()
                 # Still inside the run: if this is interrupted, what has not been printed can be had again.
                 await self._print(report)
+                for task in self._tasks.values():
+                    if task.output is not None and not task.is_done:
+                        self._files.discard(task.output.stdout)
+                        self._files.discard(task.output.stderr)
                 if report.halted or not report.complete:
                     if self._feed.stopped:
                         raise _LeftUnfinished
@@ -143,11 +145,10 @@ class Session:
             if kept:
                 chunks: Iterable[bytes] = self._files.chunks(kept)
                 if self._manner.tag:
-                    chunks = tagged(chunks, os.fsencode(plain(" ".join(task.batch))) + b"\t")
+                    chunks = tagged(chunks, tag_of(task.batch))
                 elif not task.is_done:
                     chunks = tagged(chunks, b"")  # Or its last line would run into the next item's first.
                 self._printer.write(fd, chunks)
-        task.output = Output(task.output.returncode, b"", b"")
 
     def _ended(self, ended: int, total: int | None) -> None:
         feed = self._feed

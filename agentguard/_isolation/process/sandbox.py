@@ -92,7 +92,7 @@ class Container:
     def wrap(self, program: str, command: list[str], cwd: StrPath | None, variables: Variables) -> list[str]:
         limits, folder = self._limits, os.path.realpath(cwd or ".")
         writable = [os.path.realpath(os.path.join(folder, path), strict=True) for path in limits.writable]
-        readable = {folder, *_needed_by(program, command, variables)}
+        readable = {folder, *_needed_by(program, command, folder, variables)}
         if limits.network:
             readable.add(os.path.realpath("/etc/resolv.conf"))  # Often a link into /run.
         readable = {path for path in readable if _inside(path, _HIDDEN) and not _inside(path, writable)}
@@ -178,11 +178,11 @@ def _inside(path: str, folders: Sequence[str] | set[str]) -> bool:
     return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
 
 
-def _needed_by(program: str, command: list[str], variables: Variables) -> Iterator[str]:
+def _needed_by(program: str, command: list[str], folder: str, variables: Variables) -> Iterator[str]:
     """What must stay readable even where it lies in a hidden folder."""
     paths = [each for name in _SEARCH_PATHS for each in os.fsdecode(variables.get(native(name), "")).split(os.pathsep)]
     words = {part.strip("\"';").rpartition("=")[2] for word in command[1:] for part in (word, *word.split())}
-    named = [word for word in words if _inside(word, ["/tmp"])]
+    named = [path for word in words if _inside(os.path.realpath(path := os.path.join(folder, word)), ["/tmp"])]
     programs = [program, *(path for path in named if os.path.isfile(path) and os.access(path, os.X_OK))]
     programs += [interpreter for path in programs for interpreter in _interpreter_of(path)]
     for path in (*programs, *map(os.path.realpath, programs)):
