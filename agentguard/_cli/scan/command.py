@@ -15,6 +15,7 @@ from contextlib import suppress
 import click
 
 from agentguard._base.errors import CheckpointError, RunCancelled, RunLocked
+from agentguard._base.logs import log
 from agentguard._base.settings import settings
 from agentguard._cli.options import EXIT_INCOMPLETE, Duration, json_option, plain, print_json, store_option
 from agentguard._cli.scan import earlier
@@ -27,6 +28,7 @@ from agentguard._cli.scan.session import Manner, Session
 from agentguard._isolation.process.sandbox import Sandbox, find_bubblewrap
 from agentguard._learning.cgroups import ControlGroups
 from agentguard._stores.urls import open_store
+from agentguard._telemetry.events import Event
 
 EXIT_FOUND = 3
 
@@ -143,6 +145,8 @@ def scan(
 
         export_traces(service_name="agentguard scan")
     settings.retrain = False  # Training would take a core from the items, for limits that stay above a minute anyway.
+    # Events are worded for the author of a step. The scan says itself what was cut.
+    log.addFilter(lambda record: not any(isinstance(each, Event) for each in record.args or ()))
     if sys.platform != "win32":
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, as a parent can leave it, exit codes are lost.
 

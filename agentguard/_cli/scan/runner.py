@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import stat
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -75,8 +74,9 @@ class Task:
 def _step_for(
     name: str, rules: Rules, work: Callable[[int], Awaitable[Output]]
 ) -> Callable[[Key, int, int | None], Awaitable[object]]:
-    async def run_command(key: Key, number: int, size: int | None) -> Output:
-        return await work(number)
+    # Saved as a plain tuple, which is quicker to encode. 0.1.0 saved the class.
+    async def run_command(key: Key, number: int, size: int | None) -> Output | tuple[object, ...]:
+        return tuple(await work(number))
 
     learns = rules.learns
     return step(
@@ -121,8 +121,7 @@ class Runner:
             task.statuses = ()
 
     async def _call(self, key: Key, number: int, size: int | None) -> Output:
-        with budget(MOST_IN_ALL) if self._rules.learns else nullcontext():
-            return _as_output(await self._step(key, number, size))
+        return _as_output(await self._step(key, number, size))
 
     async def _run_once(self, number: int, task: Task) -> None:
         key = (task.batch[0] if len(task.batch) == 1 else task.batch), None
@@ -190,6 +189,7 @@ class Runner:
 
     async def _attempt(self, number: int) -> Output:
         task, rules, scope = self._tasks[number], self._rules, current_scope()
+        assert scope is not None and scope.call is not None
         if task.output is not None:
             task.cuts += (task.seconds,)
             self._say(f"cut: {label_of(task.batch)}: no result after {show(task.seconds)}; trying with a longer limit")
@@ -199,17 +199,24 @@ class Runner:
 
         def receive(data: bytes, is_error: bool) -> None:
             spools[is_error].add(data)
-            if scope is not None and rules.idle is not None:
+            if rules.idle is not None:
                 beat(scope)
 
-        words, started = rules.template.fill(task.batch), time.monotonic()
+        left = MOST_IN_ALL - sum(task.cuts)
+        is_last = rules.learns and left <= scope.remaining + 1
+        if is_last:
+            scope.call.forbid_retry()
+        words, started = rules.template.fill(task.batch), scope.now()
         task.ran = True
         try:
-            code = await self._launch(words, receive, sandbox=rules.sandbox, light=True)
+            with budget(left) if is_last else nullcontext():
+                code = await self._launch(words, receive, sandbox=rules.sandbox, light=True)
+        except BudgetExceeded:  # Which is an OSError too.
+            raise
         except OSError as error:
             raise NotPerformed(_why_not_started(words[0], error)) from None
         finally:
-            task.seconds = time.monotonic() - started
+            task.seconds = scope.now() - started
             stdout, stderr = spools[0].close(), spools[1].close()
             task.output = Output(0, stdout, stderr)
         if rules.sandbox is not None and 128 < code < 128 + signal.SIGRTMIN:
@@ -245,4 +252,6 @@ def _as_output(result: object) -> Output:
     """An item that was settled by hand has any JSON value for its result. Text stands for what it printed."""
     if isinstance(result, Output):
         return result
+    if isinstance(result, tuple):
+        return Output(*result)
     return Output(0, result.encode(errors="replace") if isinstance(result, str) else b"", b"")
