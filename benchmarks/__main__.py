@@ -10,6 +10,7 @@ ROWS = {
     "budget": ("Enter and leave a budget", (guards.budget,), 0.7),
     "step": ("Successful step with timeout, retry and fallback", (guards.step,), 0.25),
     "traced": ("The same, with the OTel SDK recording", (guards.step, True), 0.55),
+    "learned": ("Step with a learned limit, history included", (guards.learned_step,), 2),
     "durable": ("Durable idempotent step, 1 KB, in sequence", (durable.in_sequence,), 0.25),
     "concurrent": ("The same, 100 runs at once", (durable.at_once,), 0.08),
     "resume": ("Resume past 10,000 steps", (durable.resume,), 0.05),

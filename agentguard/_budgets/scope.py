@@ -68,6 +68,8 @@ class Scope:
     reschedulable = False
     """Whether its deadline, or one that it inherits, may change after entry."""
     call: CallContext | None = None
+    calls: object = None
+    """What the enclosing run keeps of the calls made inside, to replay this scope's expiry."""
     partial: object = None
     progress: Progress | None = None
     meter: Meter | None = None

@@ -7,8 +7,8 @@ import sys
 import threading
 import time
 from asyncio import _get_running_loop
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from math import inf
 from typing import Any, Protocol
 
@@ -105,6 +105,7 @@ class Loop:
 
 
 _NOTHING = nullcontext()
+_HUNG_AFTER = 5.0
 
 
 class _AsyncioFlag:
@@ -172,6 +173,9 @@ class _AsyncioLoop(Loop):
 
 
 class _TrioLoop(Loop):
+    _holds = 0
+    _threshold = inf
+
     def __init__(self, token: object) -> None:
         super().__init__(token, anyio.get_cancelled_exc_class())
         self.scope = type(anyio.CancelScope())
@@ -206,6 +210,24 @@ class _TrioLoop(Loop):
 
     def is_running(self, task: Any) -> bool:
         return bool(getattr(task.coro, "cr_running", False))
+
+    def real_work(self, *, takes_no_time: bool = False) -> AbstractContextManager[object]:
+        return self._standing_still() if self.virtual and takes_no_time else _NOTHING
+
+    @contextmanager
+    def _standing_still(self) -> Iterator[None]:
+        """Keep trio's mock clock from jumping, unless the work hangs."""
+        clock = self._trio.lowlevel.current_clock()
+        if not self._holds:
+            self._threshold = clock.autojump_threshold
+            clock.autojump_threshold = max(self._threshold, _HUNG_AFTER)
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+            if not self._holds:
+                clock.autojump_threshold = self._threshold
 
 
 class _PerThread(threading.local):
