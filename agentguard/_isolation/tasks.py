@@ -86,7 +86,9 @@ class _Task:
         self._timer = self.loop.call_at(self.loop.now() + TASK_GRACE, give_up)
 
 
-async def run_in_task(function: Callable[..., Awaitable[Any]], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+async def run_in_task(
+    function: Callable[..., Awaitable[Any]], args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> Any:
     loop = running_loop()
     task = _Task(loop, lambda: function(*args, **kwargs))
     loop.spawn(task.run)

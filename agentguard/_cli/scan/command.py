@@ -22,7 +22,7 @@ from agentguard._cli.scan import earlier
 from agentguard._cli.scan.inputs import OwnFiles
 from agentguard._cli.scan.items import Batch, Template, in_batches, read_input
 from agentguard._cli.scan.outputs import database_of
-from agentguard._cli.scan.report import Report
+from agentguard._cli.scan.report import ScanReport
 from agentguard._cli.scan.runner import Rules
 from agentguard._cli.scan.session import Manner, Session
 from agentguard._isolation.process.sandbox import Sandbox, find_bubblewrap
@@ -225,7 +225,7 @@ def _run(
     rules: Rules,
     manner: Manner,
     own: OwnFiles,
-) -> Report:
+) -> ScanReport:
     taken: set[str] = set()
     while True:
         run, names = earlier.find(request, names, taken) if run_id is None else (earlier.named(request, run_id), names)

@@ -15,7 +15,7 @@ from agentguard._cli.scan.runner import Task
 
 
 @dataclass(slots=True)
-class Report:
+class ScanReport:
     run_id: str
     store_option: str | None
     done: list[Task]

@@ -11,7 +11,7 @@ from agentguard._cli.scan.inputs import OwnFiles
 from agentguard._cli.scan.items import Batch, Feed, label_of
 from agentguard._cli.scan.outputs import OutputFiles, remove_orphans
 from agentguard._cli.scan.printing import ERR, OUT, Printer, tag_of, tagged
-from agentguard._cli.scan.report import Report
+from agentguard._cli.scan.report import ScanReport
 from agentguard._cli.scan.runner import Rules, Runner, Task
 from agentguard._isolation.threads import run_in_thread
 from agentguard._runs.context import note
@@ -54,7 +54,7 @@ class Session:
         self._halted = self.has_begun = False
         self._scope = budget(manner.budget, name="scan", optional=True)
 
-    async def run(self) -> Report:
+    async def run(self) -> ScanReport:
         earlier, loop = self._earlier, running_loop()
         with ExitStack() as stack, suppress(_LeftUnfinished):
             self._files = OutputFiles(self._store, earlier.run_id, stack)
@@ -86,7 +86,7 @@ class Session:
         if self._earlier.fresh:
             self._files.clear()
 
-    async def _scan(self) -> Report:
+    async def _scan(self) -> ScanReport:
         feed = self._feed
         result: ScanResult[Batch, None] = ScanResult([], [], [], False)
         with self._scope:
@@ -106,7 +106,9 @@ class Session:
             else:
                 pending.append(task.batch)
         pending += feed.waiting.copy()
-        return Report(self._earlier.run_id, self._manner.store_option, done, failed, pending, all_read, self._halted)
+        return ScanReport(
+            self._earlier.run_id, self._manner.store_option, done, failed, pending, all_read, self._halted
+        )
 
     async def _one(self, batch: Batch) -> None:
         number, task = len(self._tasks), Task(batch)
@@ -159,7 +161,7 @@ class Session:
             remark = f"about {show(eta.expected)} to go (up to {show(eta.high)})" if eta else ""
             self._printer.progress = self._items_ended, feed.items if feed.is_read else None, remark
 
-    async def _print(self, report: Report) -> None:
+    async def _print(self, report: ScanReport) -> None:
         self._printer.end_bar()
         if self._manner.as_json:
             self._printer.write(OUT, report.json(self._files, batched=self._manner.batched))

@@ -13,7 +13,7 @@ from agentguard._budgets.scope import current_scope
 from agentguard._isolation.process import priority
 from agentguard._isolation.process.child import Child, popen, see_through
 from agentguard._isolation.process.environment import Variables, environment, find_program, native, without_deadline
-from agentguard._isolation.process.pipes import Ends, Reader, Watch, Writer
+from agentguard._isolation.process.pipes import Ends, PipeWatch, Reader, Writer
 from agentguard._isolation.process.sandbox import Container, Sandbox, StrPath
 from agentguard._isolation.process.spawning import CAN_SPAWN, Process, Spawned
 from agentguard._isolation.process.stalls import watch_for_stall
@@ -126,7 +126,7 @@ class _Command:
         for reader in self._readers:
             reader.watch()
 
-    def _watch_exit(self, ends: Ends) -> Watch | None:
+    def _watch_exit(self, ends: Ends) -> PipeWatch | None:
         process = self.child.process
         try:
             ends.ours.append(exit_fd := os.pidfd_open(process.pid))
@@ -138,7 +138,7 @@ class _Command:
 
             start_thread("exit", wait)
             return None
-        watch = Watch(self._loop, exit_fd, self._look)
+        watch = PipeWatch(self._loop, exit_fd, self._look)
         self._undo.append(watch.stop)
         return watch
 

@@ -15,7 +15,7 @@ POLL_SECONDS = 0.002
 _CHUNK = 1 << 16
 
 
-class Watch:
+class PipeWatch:
     """Calls back whenever ``fd`` is ready, until stopped. On Windows it polls."""
 
     def __init__(self, loop: Loop, fd: int, callback: Callable[[], object], *, write: bool = False) -> None:
@@ -62,12 +62,12 @@ class Reader:
     def __init__(self, loop: Loop, fd: int, receive: Callable[[bytes], object], *, later: bool = False) -> None:
         self._loop, self._fd, self._receive = loop, fd, receive
         self.ended = False
-        self._watch = None if later else Watch(loop, fd, self.read)
+        self._watch = None if later else PipeWatch(loop, fd, self.read)
 
     def watch(self) -> None:
         """Begin, if it was made for ``later``."""
         if self._watch is None and not self.ended:
-            self._watch = Watch(self._loop, self._fd, self.read)
+            self._watch = PipeWatch(self._loop, self._fd, self.read)
 
     def stop(self) -> None:
         if self._watch is not None:
@@ -96,7 +96,7 @@ class Writer:
 
     def __init__(self, loop: Loop, fd: int, emptied: Callable[[], object] = lambda: None) -> None:
         self._loop, self._fd, self._emptied = loop, fd, emptied
-        self._watch: Watch | None = None
+        self._watch: PipeWatch | None = None
         self.unsent: deque[memoryview] = deque()
 
     def send(self, data: bytes | memoryview) -> None:
@@ -120,7 +120,7 @@ class Writer:
                     raise BlockingIOError
                 self.unsent.popleft()
         except BlockingIOError:
-            self._watch = self._watch or Watch(self._loop, self._fd, self._write, write=True)
+            self._watch = self._watch or PipeWatch(self._loop, self._fd, self._write, write=True)
             return
         except OSError:
             self.unsent.clear()

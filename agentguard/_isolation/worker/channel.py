@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
+from agentguard._isolation.process.environment import Variables
+
 Message = tuple[Any, ...]
 
 BEAT_SECONDS = 0.005
@@ -23,7 +25,7 @@ class Surroundings(NamedTuple):
     """What a worker copies from its parent. It is sent only when it has changed."""
 
     cwd: str
-    variables: dict[Any, Any]
+    variables: Variables
     path: list[str]
     argv: list[str]
 

@@ -21,7 +21,7 @@ from agentguard._base.logs import log
 from agentguard._budgets.context import CallContext, Cleanup
 from agentguard._budgets.meters import worker_meter
 from agentguard._budgets.scope import Scope, internal_scope
-from agentguard._isolation.process.environment import Scratch, environment, lasting_folder, make_home
+from agentguard._isolation.process.environment import Scratch, Variables, environment, lasting_folder, make_home
 from agentguard._isolation.worker import definitions, pickling
 from agentguard._isolation.worker.channel import Message, Surroundings, pack, read_messages
 from agentguard._isolation.worker.definitions import Homebound
@@ -114,7 +114,7 @@ def _import_from(name: str, file: str | None, folders: list[str]) -> None:
         raise
 
 
-class _RemoteCall(CallContext):
+class _CallInParent(CallContext):
     """Stands for the step's call, which lives in the parent."""
 
     def __init__(self, parent: _Parent, number: int, beats: Beats) -> None:
@@ -143,7 +143,7 @@ class _RemoteCall(CallContext):
         self.key = self.key or self._parent.ask(self._number, "idempotency_key")
         return self.key
 
-    def note_effect(self, *args: Any) -> None:
+    def note_effect(self, *args: object) -> None:
         self._parent.ask(self._number, "note_effect", *args)
 
 
@@ -151,11 +151,18 @@ class _Server:
     def __init__(self, parent: _Parent) -> None:
         self._parent = parent
         self._surroundings: Surroundings
-        self._variables: dict[Any, Any] = {}
+        self._variables: Variables = {}
         self._scratch = Scratch()
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def serve(self, changed: Surroundings | None, needs: Any, forget: bool, pickled: bytes, terms: Any) -> None:
+    def serve(
+        self,
+        changed: Surroundings | None,
+        needs: list[tuple[int, bytes]],
+        forget: bool,
+        pickled: bytes,
+        terms: Message | None,
+    ) -> None:
         definitions.receive(needs, forget_others=forget)
         if changed is not None:
             self._surroundings, self._variables = changed, {}
@@ -206,7 +213,7 @@ class _Server:
         beats = Beats(root, lasting_folder(), lambda: self._parent.send("beat", number))
         root.meter = worker_meter(lambda *question: self._parent.ask(number, "spend", *question))
         root.on_beat = beats.beat
-        root.call = _RemoteCall(self._parent, number, beats)
+        root.call = _CallInParent(self._parent, number, beats)
         answer = b""
         try:
             self._settle_in(self._scratch.open())
@@ -227,8 +234,8 @@ class _Server:
             beats.close()
             self._scratch.close(answer)
 
-    def _await(self, awaitable: Awaitable[Any], on_trio: bool) -> Any:
-        async def wait() -> Any:
+    def _await(self, awaitable: Awaitable[object], on_trio: bool) -> object:
+        async def wait() -> object:
             return await awaitable
 
         if on_trio:

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from operator import is_
-from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import CellType, CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 from agentguard._isolation.worker.pickling import Pickler
@@ -40,7 +40,7 @@ def _token(original: object) -> int:
     return token
 
 
-def _original(token: int) -> Any:
+def _original(token: int) -> object:
     return _originals[token]
 
 
@@ -87,7 +87,7 @@ class Definition:
         }
         self._spaces, self._names = list(names.values()), [name for _, name in names]
         self._cells = [cell for each in functions for cell in each.__closure__ or ()]
-        self._attributes: list[Mapping[str, Any]] = [vars(each) for each in self.copied]
+        self._attributes: list[Mapping[str, object]] = [vars(each) for each in self.copied]
         self._values = self._referred_to()
 
         data = self._values[: len(self._names) + len(self._cells)]
@@ -98,8 +98,8 @@ class Definition:
         self._data = [value for value in data if not isinstance(value, _FIXED)]
         self._fingerprint = self._take_fingerprint()
 
-    def _referred_to(self) -> list[Any]:
-        values = list(map(dict.get, self._spaces, self._names))
+    def _referred_to(self) -> list[object]:
+        values: list[object] = list(map(dict.get, self._spaces, self._names))
         values += map(_contents, self._cells)
         for attributes in self._attributes:
             values += attributes.values()
@@ -123,7 +123,7 @@ def _globals(code: CodeType) -> Iterator[str]:
             yield from _globals(constant)
 
 
-def _contents(cell: Any) -> object:
+def _contents(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:  # Not assigned yet.
@@ -155,7 +155,7 @@ class Outbound(Pickler):
 # In a worker
 
 _unread: dict[int, bytes] = {}
-_copies: dict[int, Any] = {}
+_copies: dict[int, object] = {}
 _origins: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
@@ -166,7 +166,7 @@ def receive(definitions: Iterable[tuple[int, bytes]], *, forget_others: bool) ->
     _unread.update(definitions)
 
 
-def _copy(token: int) -> Any:
+def _copy(token: int) -> object:
     if token in _unread:
         load: Callable[[], Any] = pickle.Unpickler(io.BytesIO(_unread[token])).load
         _copies[token] = load()

@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from agentguard._budgets.context import NOTHING
 from agentguard._budgets.scope import Scope
@@ -40,8 +39,8 @@ class Beats:
         self._closed = False
         self._announced = 0.0
         self._progress: tuple[float | None, float | None] = (None, None)
-        self._waiting: dict[str, Any] = {}
-        self._pickled: tuple[Any, bytes] = (NOTHING, b"")
+        self._waiting: dict[str, object] = {}
+        self._pickled: tuple[object, bytes] = (NOTHING, b"")
         self._paid_until = 0.0
         self._catches_up = False
 

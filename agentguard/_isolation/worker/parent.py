@@ -40,7 +40,11 @@ class RemoteTraceback(Exception):
 
 
 async def run_in_process(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], *, stall: float | None = None
+    function: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: Mapping[str, object],
+    *,
+    stall: float | None = None,
 ) -> Any:
     """Call a plain or async function in a worker, under the current budget. Cancellation ends the worker's tree."""
     if pickling.loading:
@@ -66,9 +70,9 @@ class _Call:
         loop: Loop,
         attempt: Scope,
         scope: Scope,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: Mapping[str, Any],
+        function: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: Mapping[str, object],
     ) -> None:
         self._loop, self._attempt, self._scope, self._function = loop, attempt, scope, function
         self._call = scope.call or CallContext()
@@ -90,7 +94,7 @@ class _Call:
     def _title(self) -> str:
         return f"step {self._attempt.path or getattr(self._function, '__name__', '')!r}"
 
-    async def run(self, stall: float | None) -> Any:
+    async def run(self, stall: float | None) -> object:
         await anyio.lowlevel.checkpoint_if_cancelled()
         with self._loop.real_work():
             await self._exchange(stall)
@@ -203,7 +207,7 @@ class _Call:
         if scope.reschedulable:
             scope.on_move = lambda: self._loop.call_soon(self._tell_deadline)
 
-    def _news(self, needs: list[Definition]) -> tuple[Any, ...]:
+    def _news(self, needs: list[Definition]) -> tuple[object, ...]:
         """What the worker does not know yet."""
         worker = self._worker
         cwd, variables, changed = os.getcwd(), environment(), None
@@ -273,7 +277,7 @@ class _Call:
         self._changed.set()
 
     def _answer(self, number: int, question: str, *args: Any) -> None:
-        answer: Any = None
+        answer: object = None
         failure = None
         try:
             if question == "module":
@@ -329,7 +333,7 @@ class _Call:
             await self._loop.sleep(max(scope.remaining, 0.001))
         raise (scope.expired_scope() or scope.limiting_scope()).error()
 
-    def _result(self) -> Any:
+    def _result(self) -> object:
         kind, *content = self._reply
         if kind == "failed":
             raise content[0]
