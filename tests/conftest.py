@@ -11,6 +11,8 @@ os.environ.update(
     OPENAI_AGENTS_DISABLE_TRACING="true",
     LANGSMITH_TRACING="false",
     ORT_DISABLE_TELEMETRY="1",
+    PYRIGHT_PYTHON_IGNORE_WARNINGS="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
 )
 # A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.

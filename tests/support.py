@@ -15,6 +15,8 @@ import trio.testing
 import agentguard as ag
 
 ROOT = Path(__file__).parent.parent
+run_main = ag.testing.run
+"""both_styles.py replaces it, to run the same test as blocking code."""
 
 
 def virtual(test):
@@ -22,8 +24,9 @@ def virtual(test):
 
     @functools.wraps(test)
     def run(*args, **kwargs):
-        return ag.testing.run(lambda: test(*args, **kwargs))
+        return run_main(lambda: test(*args, **kwargs))
 
+    run.is_virtual = True
     return run
 
 

@@ -1,6 +1,8 @@
 """A code-audit agent: it plans, scans and reports, inside a budget, and goes on where it stopped.
 
-python docs/examples/audit.py [PATH] [--budget SECONDS] [--json]
+python docs/examples/audit.py [PATH] [--budget SECONDS] [--json] [--model-url URL --model NAME]
+
+With the address of an OpenAI-compatible API, a model writes the report's summary. AUDIT_API_KEY is its key.
 """
 
 import argparse
@@ -16,6 +18,8 @@ import sysconfig
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+
+import httpx
 
 import agentguard as ag
 from agentguard.prediction import live
@@ -118,6 +122,22 @@ def train_once() -> str:
     return "A trained model is serving." if live.state().trained_at else str(live.update_model())
 
 
+def no_summary(error: Exception, *_: object) -> str:
+    return f"The model gave no summary ({type(error).__name__}). Run it again to ask once more."
+
+
+@ag.step(timeout=ag.learned(default=60), idempotent=True, fallback=no_summary)
+async def summarize(url: str, model: str, findings: list[Finding]) -> str:
+    counts = collections.Counter(finding.rule for finding in findings)
+    samples = [f"{each.path}:{each.line}: {each.message}" for each in findings[:: len(findings) // 50 + 1]]
+    prompt = f"Say in one paragraph what to fix first. Findings by rule: {dict(counts)}. Some of them: {samples}"
+    headers = {"authorization": f"Bearer {key}"} if (key := os.environ.get("AUDIT_API_KEY")) else {}
+    async with ag.http.guard(httpx.AsyncClient(base_url=url, headers=headers, timeout=None)) as client:
+        body = {"model": model, "messages": [{"role": "user", "content": prompt}]}
+        response = await client.post("chat/completions", json=body)
+    return response.raise_for_status().json()["choices"][0]["message"]["content"]
+
+
 @dataclasses.dataclass
 class Report:
     done: int = 0
@@ -125,6 +145,7 @@ class Report:
     findings: list[Finding] = dataclasses.field(default_factory=list)
     tier: str = "default"
     """What served the learned limit: default, profile or model."""
+    summary: str = ""
 
     def __str__(self) -> str:
         counts = collections.Counter(finding.rule for finding in self.findings).most_common()
@@ -135,11 +156,12 @@ class Report:
                 f"\n{len(self.findings):,} findings in {self.done:,} files.{left}",
                 *(f"{count:7,} {rule}" for rule, count in counts),
                 f"Learned limits were served by the {self.tier} tier{' (ONNX)' * (self.tier == 'model')}.",
+                *([f"\n{self.summary}"] if self.summary else []),
             ]
         )
 
 
-async def audit(root: Path, seconds: float) -> tuple[Report, ag.Budget]:
+async def audit(root: Path, seconds: float, model_url: str | None, model: str) -> tuple[Report, ag.Budget]:
     report = Report()
     sources: list[Source] = []
     done: dict[Source, list[Finding]] = {}
@@ -152,12 +174,17 @@ async def audit(root: Path, seconds: float) -> tuple[Report, ag.Budget]:
                 sources.append(source)
                 if report.pending % 5000 == 0:
                     ag.check()
-        with ag.budget(name="scan", reserve=min(seconds / 10, 2), optional=True):
+        with ag.budget(name="scan", reserve=min(seconds / 3, 40) if model_url else min(seconds / 10, 2), optional=True):
             await scan(sources, done)
         report.done, report.pending = len(done), len(sources) - len(done)
         report.findings = sorted(finding for found in done.values() for finding in found)
         with ag.budget(name="report"):
             report.tier = (await asyncio.to_thread(live.state)).tier("audit_file")
+            if model_url:
+                try:
+                    report.summary = await summarize(model_url, model, report.findings)
+                except (httpx.HTTPError, httpx.InvalidURL, LookupError, ValueError) as error:
+                    report.summary = f"The model's server gave no summary: {error!r}"
     return report, whole
 
 
@@ -167,7 +194,13 @@ def main() -> None:
     parser.add_argument("--budget", type=float, default=120, metavar="SECONDS", help="default: 120")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--trace", action="store_true", help="send spans over OTLP (needs the otlp extra)")
+    parser.add_argument(
+        "--model-url", metavar="URL", help="an OpenAI-compatible API, such as http://localhost:11434/v1"
+    )
+    parser.add_argument("--model", metavar="NAME", help="the model there that writes the summary")
     options = parser.parse_args()
+    if bool(options.model_url) != bool(options.model):
+        sys.exit("audit: give --model-url and --model together")
     if not options.path.exists():
         sys.exit(f"audit: there is no such file or folder: {options.path}")
     if not options.budget > 0:
@@ -175,7 +208,7 @@ def main() -> None:
     try:
         if options.trace:
             ag.export_traces(service_name="audit")
-        report, whole = asyncio.run(audit(options.path.resolve(), options.budget))
+        report, whole = asyncio.run(audit(options.path.resolve(), options.budget, options.model_url, options.model))
     except ag.AgentGuardError as error:
         sys.exit(f"audit: {error}")
     except KeyboardInterrupt:

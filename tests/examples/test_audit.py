@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from agentguard import runs
+from tests.agents.provider import Reply, Server
 from tests.support import ROOT
 
 AUDIT = [sys.executable, str(ROOT / "docs/examples/audit.py")]
@@ -63,6 +64,19 @@ def test_only_an_edited_file_is_scanned_again():
     assert len(runs.inspect_run(runs.list_runs()[0].run_id).calls) == 3
 
 
+def test_a_model_writes_the_summary_once_and_its_failure_costs_no_finding():
+    Path("code.py").write_text("eval(x)\n")
+    with Server() as server:
+        options = ["code.py", "--model-url", f"{server.url}/v1", "--model", "small"]
+        server.script = lambda request: Reply("no such model", status=404)
+        failed = report(*options)
+        server.script = lambda request: Reply("Remove the eval.")
+        summaries = [report(*options)["summary"] for _ in range(2)]
+    assert findings(failed) == [("code.py", 1, "eval")] and "404" in failed["summary"]
+    assert summaries == ["Remove the eval."] * 2
+    assert len(server.requests) == 2 and "code.py:1" in str(server.requests[-1].body)
+
+
 def test_a_missing_path_is_one_line():
     done = subprocess.run([*AUDIT, "nowhere"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (1, "audit: there is no such file or folder: nowhere\n")
@@ -74,6 +88,7 @@ def test_short_budgets_a_kill_and_ctrl_c_lead_to_the_same_findings(big_project):
         "pending": 1200,
         "findings": [],
         "tier": "",
+        "summary": "",
     }
     for how, code, reached in [(signal.SIGKILL, -9, "250"), (signal.SIGINT, 130, "500")]:
         with subprocess.Popen([*AUDIT, big_project, "--budget", "19"], stderr=subprocess.PIPE, text=True) as process:

@@ -17,11 +17,20 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_a_pages_examples_run(page):
-    Path("example.py").write_text("\n".join(examples(page)))
+def programs():
+    """Each recipe stands alone. On other pages, an example may build on those above it."""
+    for page in PAGES:
+        if page.name == "recipes.md":
+            yield from (pytest.param(each, id=f"recipe {n}") for n, each in enumerate(examples(page), 1))
+        elif examples(page):
+            yield pytest.param("\n".join(examples(page)), id=page.name)
+
+
+@pytest.mark.parametrize("source", list(programs()))
+def test_a_pages_examples_run(source):
+    Path("example.py").write_text(source)
     done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():

@@ -1,0 +1,42 @@
+"""The cost of a blocking step, beside what blocking code would use instead."""
+
+import gc
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from agentguard import sync as ag
+
+ROUNDS = 21
+CALLS = 1000
+
+
+def work():
+    return 1
+
+
+def interleave(calls):
+    """As timing.interleave, with no event loop running."""
+    samples = {name: [] for name in calls}
+    for _ in range(ROUNDS + 1):
+        for name, call in calls.items():
+            gc.collect()
+            started = time.perf_counter()
+            for _ in range(CALLS):
+                call()
+            samples[name].append((time.perf_counter() - started) / CALLS * 1e6)
+    return {name: statistics.median(values[1:]) for name, values in samples.items()}
+
+
+def in_a_thread():
+    ag.configure(thread_pools=False)  # So that the peer is bare.
+    with ThreadPoolExecutor(1) as pool:
+        step = ag.step(work, timeout=10, idempotent=True)
+        return interleave({"ours": step, "ThreadPoolExecutor": lambda: pool.submit(work).result(10)})
+
+
+def inline():
+    import tenacity
+
+    retry = tenacity.retry(stop=tenacity.stop_after_attempt(4), wait=tenacity.wait_exponential_jitter(), reraise=True)
+    return interleave({"ours": ag.step(work, timeout=10, idempotent=True, isolate="inline"), "tenacity": retry(work)})
