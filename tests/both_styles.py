@@ -22,14 +22,16 @@ from tests import support
 
 FOLDERS = ("steps", "runs")
 NEEDS_TASKS = re.compile(
-    r"asyncio\.(?!sleep)|anyio\.(?!sleep)|async for|anext|aclos|\byield\b|isolate=\"task\"|Plan\b|async_only"
+    r"asyncio\.(?!sleep)|anyio\.(?!sleep|current_time)|async for|anext|aclos|\byield\b|isolate=\"task\"|Plan\b|async_only"
 )
 
 
 def pytest_generate_tests(metafunc):
     test = metafunc.function
     if getattr(test, "is_virtual", False) and Path(metafunc.module.__file__).parent.name in FOLDERS:
-        if not NEEDS_TASKS.search(inspect.getsource(test)):
+        helpers = [test.__wrapped__.__globals__.get(name) for name in test.__wrapped__.__code__.co_names]
+        ours = [each for each in helpers if inspect.isfunction(each) and each.__module__ == test.__module__]
+        if not any(NEEDS_TASKS.search(inspect.getsource(each)) for each in (test, *ours)):
             metafunc.parametrize("style", ["async", "blocking"], indirect=True)
 
 
@@ -41,6 +43,7 @@ def style(request, monkeypatch):
         monkeypatch.setattr(ag, "scan", scan)
         for module in (asyncio, anyio):
             monkeypatch.setattr(module, "sleep", _blocking_where_needed(module.sleep))
+        monkeypatch.setattr(anyio, "current_time", lambda: running_loop().now())
         monkeypatch.setattr(anyio, "sleep_forever", lambda: anyio.sleep(inf))
 
 
