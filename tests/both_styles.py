@@ -22,8 +22,10 @@ from tests import support
 
 FOLDERS = ("steps", "runs")
 NEEDS_TASKS = re.compile(
-    r"asyncio\.(?!sleep)|anyio\.(?!sleep|current_time)|async for|anext|aclos|\byield\b|isolate=\"task\"|Plan\b|async_only"
+    r"asyncio\.(?!sleep)|anyio\.(?!sleep|current_time)|async for|anext|aclos|\byield\b|isolate=\"task\"|Plan\b"
 )
+# The adapters below hide a function's own signature and its binding. tests/sync checks both.
+NOT_ADAPTED = {"test_methods_are_steps_with_variants", "test_an_effect_called_wrongly_has_not_started"}
 
 
 def pytest_generate_tests(metafunc):
@@ -31,7 +33,8 @@ def pytest_generate_tests(metafunc):
     if getattr(test, "is_virtual", False) and Path(metafunc.module.__file__).parent.name in FOLDERS:
         helpers = [test.__wrapped__.__globals__.get(name) for name in test.__wrapped__.__code__.co_names]
         ours = [each for each in helpers if inspect.isfunction(each) and each.__module__ == test.__module__]
-        if not any(NEEDS_TASKS.search(inspect.getsource(each)) for each in (test, *ours)):
+        source = "".join(map(inspect.getsource, (test, *ours)))
+        if not NEEDS_TASKS.search(source) and test.__name__ not in NOT_ADAPTED:
             metafunc.parametrize("style", ["async", "blocking"], indirect=True)
 
 

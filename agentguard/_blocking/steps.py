@@ -8,13 +8,16 @@ from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 from agentguard._blocking.generators import as_async_generator
 from agentguard._blocking.portal import iterate, on_loop
 from agentguard._budgets.blocking_loop import drive
-from agentguard._isolation.threads import call_hook, is_async
+from agentguard._isolation import threads
+from agentguard._isolation.threads import is_async
 from agentguard._steps import decorator
 from agentguard._steps.decorator import Step, spec_of
 from agentguard._steps.options import Spec, StepOptions
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_REPORT_GRACE = 0.1
 
 
 class _BlockingDecorator(Protocol):
@@ -122,6 +125,19 @@ def as_async(function: Callable[..., T]) -> Callable[..., Awaitable[T]]:
         return function  # type: ignore[return-value]
 
     async def call(*args: object, **kwargs: object) -> Any:
-        return await call_hook(function, *args, **kwargs)
+        if threads.runs_in_place():
+            return await threads.call_in_place(function, args, kwargs)
+        job = threads.start(function, args, kwargs)
+        try:
+            await job.done.wait()
+        except BaseException:
+            # A step inside it is being cut too, and has yet to say whether its effect may have happened.
+            job.scope.expire()
+            try:
+                await job.loop.wait(job.done, _REPORT_GRACE, shielded=True)
+            finally:
+                threads.abandon(job)
+            raise
+        return await threads.resolve(await threads.finish(job))
 
     return functools.update_wrapper(call, function, updated=())

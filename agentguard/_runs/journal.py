@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from math import inf
 from typing import Protocol
 
-import anyio
-
 from agentguard._base.errors import CheckpointError
 from agentguard._base.logs import log
 from agentguard._budgets.scope import current_scope
@@ -33,9 +31,8 @@ async def outlast(loop: Loop, written: Flag) -> None:
             await written.wait()
         except loop.cancelled:
             # A scope cancels again at the next await, so nothing is lost by returning. task.cancel() does not.
-            cancels_again = anyio.current_effective_deadline() == -inf
-            with anyio.move_on_after(WRITE_GRACE, shield=True):
-                await written.wait()
+            cancels_again = loop.is_cancelling()
+            await loop.wait(written, WRITE_GRACE, shielded=True)
             if not (cancels_again and written.is_set()):
                 raise
     # Also with no cancellation seen: the store's answer and the deadline can arrive in one turn of the loop.

@@ -76,6 +76,10 @@ class Loop:
         """Let a pending cancellation in, and other tasks run."""
         await anyio.lowlevel.checkpoint()
 
+    def is_cancelling(self) -> bool:
+        """Whether the next wait is cancelled too, as in an expired budget but not after ``task.cancel()``."""
+        return self.blocking or anyio.current_effective_deadline() == -inf
+
     async def wait(self, flag: Flag, seconds: float = inf, *, shielded: bool = False) -> bool:
         """Wait at most ``seconds`` for ``flag``, and return whether it is set. ``shielded`` outlasts the budget."""
         with self.scope(deadline=self.now() + seconds, shield=shielded):

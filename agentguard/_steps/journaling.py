@@ -31,7 +31,8 @@ def look_up(attempt: Attempt) -> Any:
     """The call's saved result, ``NOTHING`` if it is to run, or ``UNDECIDED`` if it must ``wait_for_replay``."""
     outer, parent = attempt.outer, attempt.parent
     assert outer is not None and parent is not None and parent.run is not None
-    if type(parent) is ScanWorker and parent.scope is outer:
+    # A blocking scan's function has a thread, with a scope of the library's own.
+    if type(parent) is ScanWorker and parent.scope in (outer, outer.internal and outer.parent):
         require_stated(attempt.spec)
     call = attempt.journaled = _identify(attempt, group_of(parent.run))
     if call.rivals:

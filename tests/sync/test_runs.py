@@ -52,6 +52,14 @@ def test_a_run_begun_in_one_style_resumes_in_the_other(order):
     assert sorted(made) == [1, 2, 5, 25, 25]
 
 
+def test_an_effect_called_wrongly_has_not_started():
+    pay = ag.step(lambda account, amount: amount, name="pay")
+    with ag.resumable("run"), pytest.raises(TypeError, match="amount"):
+        pay("a")
+    with ag.resumable("run"):
+        assert pay("a", 5) == 5
+
+
 def test_a_blocked_wait_hears_a_signal_and_replays_it():
     def approve():
         eventually(lambda: ag.runs.list_runs(state="waiting"))
