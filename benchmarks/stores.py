@@ -1,4 +1,4 @@
-"""Stores and run control: python -m benchmarks.stores [postgres | listing | waits | large | crashes ...]
+"""Stores and run control: python -m benchmarks.stores [postgres | listing | waits | large ...]
 
 It starts a PostgreSQL server of its own, with the default settings.
 """
@@ -9,7 +9,6 @@ import dataclasses
 import resource
 import sqlite3
 import statistics
-import tempfile
 import time
 from collections import Counter
 from contextlib import closing
@@ -160,16 +159,8 @@ def large(_):
     print(f"600,000 dataclasses: {alone(save_large)}")
 
 
-def crashes(server):
-    from benchmarks.crashes import crash
-
-    with tempfile.TemporaryDirectory() as folder:
-        faults, runs, unknown = crash(f"{server.url}?schema=crashes", 200, folder)
-    print(f"PostgreSQL: 200 kills in {runs} runs, {unknown} unknown outcomes, {dict(faults)}")
-
-
 def main():
-    parts = {part.__name__: part for part in (postgres, listing, waits, large, crashes)}
+    parts = {part.__name__: part for part in (postgres, listing, waits, large)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     names = parser.parse_args().parts or parts
