@@ -234,7 +234,7 @@ _live: dict[Journal, RunControl] = {}
 
 def current_journal() -> Journal | None:
     scope = current_scope()
-    run = scope and scope.call and scope.call.run
+    run = None if scope is None or scope.call is None else scope.call.run
     return None if run is None else group_of(run).journal
 
 

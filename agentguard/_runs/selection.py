@@ -66,7 +66,7 @@ class _Selection:
             return "cancelled"
         if label.name in WHILE_HELD:
             if owner is None:
-                label = _label_once_left(self._store, entry.run_id, entry.updated_at)
+                label = _label_once_left(self._store, entry.run_id, entry.updated_at)  # type: ignore[arg-type]
             elif self._labels_are_kept:
                 return WHILE_HELD[label.name]
             else:
@@ -92,7 +92,8 @@ def _label_once_left(store: Store, run_id: str, updated_at: float) -> Label:
 def _finished(rows: list[tuple[str, float]]) -> list[RunEntry]:
     """Most runs are finished. Filling each field for all of them at once takes a quarter of the constructor's time."""
     entries = list(map(object.__new__, repeat(RunEntry, len(rows))))
-    columns = map(itemgetter(0), rows), repeat(True), map(itemgetter(1), rows), repeat(None), repeat("finished")
+    ids, times = map(itemgetter(0), rows), map(itemgetter(1), rows)
+    columns: list[Iterable[object]] = [ids, repeat(True), times, repeat(None), repeat("finished")]
     for field, column in zip(fields(RunEntry), columns, strict=True):
         deque(map(getattr(RunEntry, field.name).__set__, entries, column), maxlen=0)
-    return cast(list[RunEntry], entries)
+    return entries

@@ -157,7 +157,7 @@ async def _wait(control: RunControl, name: str | None, seconds: float, park: boo
 async def _stay_open(control: RunControl, call: JournaledCall, name: str | None, seconds: float, park: bool) -> None:
     steering, loop = control.steering, running_loop()
     calls = [call, *ancestors_of(call)]
-    if park and not all(each.identity.idempotent for each in calls):
+    if park and any(isinstance(each, JournaledCall) and not each.identity.idempotent for each in calls):
         log_once("a wait inside a step that is not idempotent stays live: parking would leave it unsettled")
         park = False
     if resumed := steering.begun.get(call.key):

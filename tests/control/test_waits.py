@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import dataclasses
+import math
+import random
 import threading
 import time
 
@@ -326,6 +328,45 @@ def test_blocking_code_waits_and_parks():
         sender.start()
         assert (first, drive(ag.wait_for("second"))) == (1, 2)
     sender.join()
+
+
+class Failing(MemoryStore):
+    """Loses every write after the next few, as if the process had died."""
+
+    writes_left = math.inf
+
+    def append(self, writes):
+        self.writes_left -= 1
+        if self.writes_left < 0:
+            raise ag.StoreError("gone")
+        return super().append(writes)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_each_signal_is_acted_on_once_and_in_order_through_crashes_and_parking(seed):
+    rng, store = random.Random(seed), Failing()
+    unsent = [(name, number) for number in range(4) for name in "abc"]
+
+    @ag.step(idempotent=True)
+    async def handle(name: str, value: int) -> tuple[str, int]:
+        return name, value
+
+    async def consume(name):
+        return [await handle(name, await ag.wait_for(name, park=True)) for _ in range(4)]
+
+    async def main():
+        async with ag.resumable("r", store=store):
+            return await asyncio.gather(*map(consume, "abc"))
+
+    result = None
+    for _ in range(200):
+        for _ in range(min(rng.randrange(3), len(unsent))):
+            runs.signal("r", *unsent.pop(0), store=store)
+        store.writes_left = rng.choice([math.inf, rng.randrange(8)])
+        with contextlib.suppress(ag.StoreError):
+            if result := asyncio.run(main()):
+                break
+    assert result == [[(name, number) for number in range(4)] for name in "abc"]
 
 
 def test_many_live_waits_poll_as_one():
