@@ -291,6 +291,7 @@ class Run:
         await self._wait_unless_hung(closing := StoreCall(self.store, "close", close))
         # Either way every result is durable already, and the lease runs out by itself.
         if not closing.has_ended:
+            closing.leave_behind()
             log.warning(
                 "the store %s does not answer, so run %r is left without waiting for it", self.store.url, self.id
             )

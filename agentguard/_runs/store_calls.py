@@ -6,13 +6,14 @@ from collections import deque
 from collections.abc import Callable
 
 from agentguard._runtime.loop import running_loop
-from agentguard._runtime.process import on_fork, start_thread
-from agentguard._stores.protocol import Store
+from agentguard._runtime.process import ExitStage, on_exit, on_fork, start_thread
+from agentguard._stores.protocol import Store, outage_pauses
 from agentguard._telemetry import metrics
 
 _MOST_THREADS = 32
 """For each store, unless it has a ``parallel_calls`` of its own."""
 _IDLE_SECONDS = 0.1
+_EXIT_GRACE = 1.0
 
 
 class StoreCall:
@@ -44,6 +45,10 @@ class StoreCall:
         if self.error is not None:
             raise self.error
 
+    def leave_behind(self) -> None:
+        """A store that is only slow gets a last moment as the process ends."""
+        on_exit(ExitStage.WORKERS, _await_open_calls)
+
     def store_silent_for(self) -> float:
         """How long it is since the store last answered any such call, while this one is under way."""
         return time.monotonic() - self._threads.silent_since
@@ -58,6 +63,10 @@ class _StoreThreads:
         self._waiting: deque[StoreCall] = deque()
         self._arrived = threading.Condition(_lock)
         self._count = self._idle = self._open = 0
+
+    @property
+    def is_busy(self) -> bool:
+        return self._open > 0
 
     def take(self, call: StoreCall) -> None:
         if len(self._waiting) >= self._idle and self._count < getattr(self._store, "parallel_calls", _MOST_THREADS):
@@ -93,6 +102,12 @@ class _StoreThreads:
 
 _lock = threading.Lock()
 _threads: dict[Store, _StoreThreads] = {}
+
+
+def _await_open_calls() -> None:
+    for _ in outage_pauses(_EXIT_GRACE):
+        if not any(threads.is_busy for threads in list(_threads.values())):
+            return
 
 
 def _forget() -> None:

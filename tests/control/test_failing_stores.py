@@ -13,7 +13,7 @@ from agentguard import runs
 from agentguard._stores.memory import MemoryStore
 from agentguard.stores import default_url
 from tests.stores.servers import free_port, postgres_program, running_postgres, running_redis
-from tests.support import eventually, virtual
+from tests.support import eventually, run_script, virtual
 
 
 @ag.step(idempotent=True)
@@ -65,6 +65,31 @@ def test_a_store_that_hangs_is_left_behind_and_blamed(budget_is, hangs_at, caplo
         store.answers.set()
     assert "the store memory://hanging does not answer" in caplog.text
     eventually(lambda: (entry := store.entry("r")) and entry.owner is None)
+
+
+def test_a_slow_store_still_releases_the_run_as_the_process_ends():
+    source = """
+        import asyncio, atexit, threading
+        import agentguard as ag
+        from agentguard._stores.sqlite import SQLiteStore
+
+        exiting = threading.Event()
+
+        class Slow(SQLiteStore):
+            def release(self, lease, *, finished):
+                exiting.wait()
+                super().release(lease, finished=finished)
+
+        async def main():
+            async with ag.resumable("r", store=Slow("store.db")):
+                with ag.budget(0.5):
+                    pass
+
+        asyncio.run(main())
+        atexit.register(exiting.set)
+    """
+    assert run_script(source)[0] == 0
+    assert runs.inspect_run("r", store="sqlite:///store.db").finished
 
 
 def test_redis_refuses_effects_that_it_would_forget(program):
