@@ -1,22 +1,23 @@
-"""One call in a run: finding it in the journal, replaying it, and saving how it ended."""
+"""One call in a run: replaying it, or letting it start and saving how it ended."""
 
+import functools
 import time
-from collections.abc import Callable, Iterable
 from typing import Any
 
 from agentguard._base.errors import CheckpointError, CorruptData, OutcomeUnknown
-from agentguard._base.logs import log
 from agentguard._budgets.context import NOTHING, Consumer
 from agentguard._budgets.scope import Scope
 from agentguard._codec.decoding import decode
 from agentguard._codec.encoding import LARGE, encode, encode_if_small
 from agentguard._codec.off_loop import decode_off_loop, encode_off_loop
-from agentguard._runs import divergence, expiries, records, saved_errors, tasks
-from agentguard._runs.context import Caller, CallGroup, task_here
+from agentguard._runs import divergence, expiries, records, saved_errors
+from agentguard._runs.context import CallGroup, task_here
 from agentguard._runs.failures import can_be_pinned
 from agentguard._runs.journal import WRITE_GRACE
 from agentguard._runs.known_steps import Identity, KnownStep
 from agentguard._runs.order import Order
+from agentguard._runs.partials import Partials
+from agentguard._runs.placing import PlacedCall
 from agentguard._runs.records import (
     ASIDE,
     DETOUR,
@@ -28,14 +29,13 @@ from agentguard._runs.records import (
     Pin,
     Record,
 )
-from agentguard._runs.trails import Failure, Strand, Trail, current_trail, digest_of
+from agentguard._runs.trails import Failure, Trail, current_trail, digest_of
 from agentguard._runtime.loop import Loop
 
-PARTIAL_INTERVAL = 1.0
-PARTIAL_SHARE = 0.02
-"""Partial results are saved at most once a second, and at most once per this share of the time taken so far."""
 UNREPEATABLE = b""
 """In place of a call's changes to its arguments, when they could not be saved."""
+_TURN_EVERY = 1000
+"""Replayed calls never wait, so a task lets the event loop turn after this many."""
 _MOST_AHEAD = 60.0
 """A replay is taken to reach a cancelled call at most this much sooner than the first session did."""
 
@@ -44,18 +44,10 @@ def idempotency_key(nonce: bytes, call: bytes) -> str:
     return digest_of(nonce + call).hex()
 
 
-class JournaledCall(Caller):
+class JournaledCall(PlacedCall):
     """Make one, ``find`` it, and then ``replay`` it, or run it and ``save`` or ``fail``."""
 
-    key = b""
-    number = 0
-    tries = 0
-    """How often this call has been made before in this session, without being performed."""
-    is_saved = False
-    """Whether an earlier session or attempt had made it."""
     outer: Scope
-    stage = ""
-    started = 0.0
     saved: bytes | None = None
     """The result that it replays."""
     consumer: Consumer | None = None
@@ -64,157 +56,14 @@ class JournaledCall(Caller):
     was_substitute = False
     """Whether what it replays is still provisional."""
     announced = False
-    pending_partial: Any = NOTHING
-    partial_due = 0.0
     items: list[Any] | None = None
     """What it has yielded, if it is a stream."""
-    graph_ids: list[bytes] | None = None
     _acts_at_first_item: int | None = None
-    _first_place: Record | None = None
     _tail: expiries.Tail | None = None
     _cut_by: expiries.Replay | None = None
+    _partials: Partials | None = None
     _begun = -1
     _has_ended = False
-
-    def __init__(
-        self,
-        group: CallGroup,
-        identity: Identity,
-        step: KnownStep,
-        trail: Trail,
-        loop: Loop,
-        arguments: dict[str, Any],
-        task: object = None,
-    ) -> None:
-        self.group, self.journal, self.identity, self.step = group, group.journal, identity, step
-        self.trail, self.loop, self.arguments = trail, loop, arguments
-        self.name = identity.name
-        self.branch = branch = trail.branch
-        self.after = trail.after
-        self.began, self.thread = loop.now(), loop.thread
-        task = task or task_here(loop)
-        self.flags = 0 if task is branch.task else ASIDE if loop.thread == branch.thread else ASIDE | OTHER_THREAD
-        if task is trail.strand.task:
-            self.strand, self.hint = trail.strand, b""
-        else:
-            self.hint = tasks.current_hint() if self.flags else b""
-            self.strand = Strand(task, self.hint)
-        self.strand.calls += 1
-
-    # Which call it is
-
-    def find(self, arguments: bytes, older: Callable[[], Iterable[tuple[bytes, bytes]]] | None = None) -> None:
-        """Give it its id, unless it has ``rivals`` to ``settle``. ``older`` gives other steps and arguments to try."""
-        group, saved, journal = self.group, self.group.saved, self.journal
-        self.same = digest_of(group.key + self.step.digest + arguments)
-        with journal.lock:
-            if group.given_back and self._take_back():
-                return
-            if saved.concurrent:
-                saved.started.add(self.strand.task)
-            if saved.places and (key := saved.exact(self)) is not None:
-                self.key, self.is_saved = key, True
-                saved.taken[key] = False
-                return
-            key = None if older is None else self._under_older_identity(older())
-            if key is None and saved.places:
-                key = saved.nearest(self)
-            if key is not None or not self.rivals:
-                self._take(key)
-
-    async def settle(self) -> None:
-        key = await self.group.saved.settle_rivals(self, self.loop)
-        with self.journal.lock:
-            self._take(None if key in self.group.saved.taken else key)
-
-    def _take_back(self) -> bool:
-        """An effect that did nothing and is made again is one call, or a resumed run could make both for real."""
-        waiting = self.group.given_back.get(self.same, [])
-        for position, (earlier, tries) in enumerate(waiting):
-            task = earlier.strand.task
-            if earlier.branch is self.branch and (task is self.strand.task or tasks.has_ended(task)):
-                assert isinstance(earlier, JournaledCall)
-                del waiting[position]
-                self.key, self.tries, self.is_saved = earlier.key, tries, earlier.is_saved
-                self._first_place = earlier.place()
-                return True
-        return False
-
-    def _under_older_identity(self, identities: Iterable[tuple[bytes, bytes]]) -> bytes | None:
-        saved = self.group.saved
-        for step, arguments in identities:
-            same = digest_of(self.group.key + step + arguments)
-            if self.journal.state.unplaced and (key := saved.unplaced(same)) is not None:
-                return key
-            for key in saved.untaken(same) if same != self.same else ():
-                if saved.places[key].labels == self.branch.labels:
-                    return key
-        return None
-
-    def _take(self, key: bytes | None) -> None:
-        saved, state = self.group.saved, self.journal.state
-        self.rivals = ()
-        if key is None and state.matched_by_position:
-            key = self._by_position()
-        if key is None:
-            self.key, self.number = saved.new_id(self.same)
-            if saved.concurrent and divergence.is_detour(self):
-                self.flags |= DETOUR
-            if self.fields and saved.places and self.journal.is_news(("fields", self.step.digest)):
-                self._log_other_fields()
-        else:
-            self.key, self.is_saved = key, True
-            if key in state.unplaced:
-                self.journal.met_unplaced.add(key)
-            else:
-                self.number = saved.places[key].number
-            # So that it is not taken for another call next time.
-            if key in saved.places or self.graph_ids is not None:
-                self.journal.note((records.MOVED, key, self._head(records.MOVED)[2], self.place()))
-        saved.taken[self.key] = False
-
-    def _by_position(self) -> bytes | None:
-        journal, loose = self.journal, self.journal.state.matched_by_position
-        if self.step.digest in loose and (key := self.group.saved.by_position(self)) is not None:
-            return key
-        earlier = journal.unplaced_effects.get(divergence.old_scope(self) or b"", {}) if self.step.old_digests else {}
-        ours = loose.intersection(self.step.old_digests)
-        unmet = (key for key, effect in earlier.items() if effect.function in ours and key not in journal.met_unplaced)
-        return next(unmet, None)
-
-    def _log_other_fields(self) -> None:
-        saved = self.group.saved
-        for key, place in saved.places.items():
-            is_alike = place.step == self.step.digest and place.labels == self.branch.labels and key not in saved.taken
-            if is_alike and (what := divergence.difference_in_fields(self, place)):
-                message = "run %r: step %r was saved with %s, so this call does not replay. key= says what counts"
-                log.warning(message, self.journal.run_id, self.name, what)
-                return
-
-    def place(self) -> Record:
-        """The fields of a ``Place``."""
-        if self._first_place is not None:
-            return self._first_place
-        branch, owner = self.branch, self.group.owner
-        return (
-            b"" if self.key == self.same else self.same,
-            self.number,
-            b"" if self.group.key == (owner.key if owner else b"") else self.group.key,
-            self.step.digest,
-            branch.labels,
-            self.after,
-            self.hint,
-            self.flags,
-            self.began - self.trail.at,
-            self.began - branch.began,
-            self.journal.session,
-            self.fields,
-            branch.item_text,
-        )
-
-    def _head(self, kind: int) -> Record:
-        owner = self.group.owner
-        return kind, self.key, owner.key if owner else b"", self.name, self.stage, self.started
 
     def idempotency_key(self) -> str:
         self.announce()  # So that a resumed run gives this key to this call, and not to an identical one.
@@ -227,14 +76,7 @@ class JournaledCall(Caller):
     # Values
 
     def decode(self, value: bytes) -> Any:
-        try:
-            return decode(value, self.identity.types)
-        except CheckpointError as error:
-            raise self._unloadable(error) from error
-
-    def _unloadable(self, error: CheckpointError) -> CheckpointError:
-        kind = CorruptData if isinstance(error, CorruptData) else CheckpointError
-        return kind(f"what was saved for step {self.name!r} in run {self.journal.run_id!r} cannot be loaded: {error}")
+        return load(value, self.identity, self.journal.run_id)
 
     def _encode(self, what: str, value: object) -> bytes:
         try:
@@ -286,7 +128,7 @@ class JournaledCall(Caller):
 
     def replay_at_once(self, value: bytes) -> Any:
         """Return the saved result, or ``NOTHING`` if there is something to wait for first."""
-        if len(value) > LARGE or (self._tail is not None and self._tail.comes_after is not None):
+        if len(value) > LARGE or self.strand.calls % _TURN_EVERY == 0 or (self._tail and self._tail.comes_after):
             return NOTHING
         if self.group.saved.concurrent and (order := self._order()) is not None and not order.goes_at_once(self.key):
             return NOTHING
@@ -301,7 +143,9 @@ class JournaledCall(Caller):
             types = self.identity.types
             result = await decode_off_loop(value, types) if len(value) > LARGE else decode(value, types)
         except CheckpointError as error:
-            raise self._unloadable(error) from error
+            raise _unloadable(error, self.identity, self.journal.run_id) from error
+        if self.strand.calls % _TURN_EVERY == 0:
+            await self.loop.checkpoint()
         if (order := self._order()) is not None and not order.goes_at_once(self.key):
             await order.wait_for_turn(self.key, self.loop)
         if self._tail is not None and self._tail.comes_after is not None:
@@ -445,28 +289,13 @@ class JournaledCall(Caller):
     # While it runs
 
     def offer(self, partial: object) -> None:
-        if time.time() < self.partial_due:
-            self.pending_partial = partial
-        else:
-            self.journal.note(self._partial_record(partial))
-
-    def _partial_record(self, partial: object) -> Record:
-        self.pending_partial = NOTHING
-        value = self.journal.state.partials[self.key] = self._encode("partial result", partial)
-        now = time.time()
-        self.partial_due = now + max(PARTIAL_INTERVAL, PARTIAL_SHARE * (now - self.started))
-        return records.PARTIAL, self.key, value
-
-    def _pending_partial_records(self) -> list[Record]:
-        partial = self.pending_partial
-        try:
-            return [] if partial is NOTHING else [self._partial_record(partial)]
-        except Exception:
-            self.partial_due = 0.0  # So that the next heartbeat raises, where the user sees it.
-            return []
+        if self._partials is None:
+            encoded = functools.partial(self._encode, "partial result")
+            self._partials = Partials(self.journal, self.key, self.started, encoded)
+        self._partials.offer(partial)
 
     def overdue_records(self, before: float) -> list[Record]:
-        overdue = self._pending_partial_records() if time.time() >= self.partial_due else []
+        overdue = [] if self._partials is None else self._partials.overdue_records()
         if not self.announced and self.identity.idempotent and self.started < before:
             self.announced = True
             overdue.append((*self._head(records.RUNNING), self.place()))
@@ -576,13 +405,12 @@ class JournaledCall(Caller):
         elif self.is_saved and not ran and self._cut_by is None:
             self.group.saved.taken.pop(self.key, None)  # Its result reached nobody, so it has not been met.
             return
-        if (
-            self.pin.not_performed
-            if self.pin
-            else (not self.identity.idempotent and not self.unsettled and self._cut_by is None)
-        ):
+        if self.pin.not_performed if self.pin else (self._did_nothing() and self._cut_by is None):
             self.group.given_back.setdefault(self.same, []).append((self, self.tries + 1))
         self._end(failure)
+
+    def _did_nothing(self) -> bool:
+        return not self.identity.idempotent and not self.unsettled
 
     def _failure(self, kind: int, error: Exception | None, changes: bytes | None) -> Failure | None:
         pin = self.pin
@@ -594,7 +422,7 @@ class JournaledCall(Caller):
             patience = 2 * (now - self.began) + min(self.began - self.branch.began, _MOST_AHEAD) + 1
             detail = patience if error is None else saved_errors.describe(error, self.identity.types)
             items = None if self.items is None else self._encode("item", self.items)
-            pin = Pin(kind, detail, not self.identity.idempotent and not self.unsettled, changes, items)
+            pin = Pin(kind, detail, self._did_nothing(), changes, items)
         failure = Failure((self.key, self.tries), pin, self.group.key, self.strand.task)
         failure.pinned = is_replayed
         self.journal.failures.add(failure, self.branch, error)
@@ -606,9 +434,8 @@ class JournaledCall(Caller):
         branch.running -= 1
         if branch.begun != self._begun:
             self.flags |= OVERLAPPED
-        if keep_partial:
-            for record in self._pending_partial_records():
-                self.journal.note(record)
+        if keep_partial and self._partials is not None:
+            self._partials.flush()
 
     def _end(self, failure: Failure | None) -> None:
         trail, saved, key, now = self.trail, self.group.saved, self.key, self.loop.now()
@@ -627,3 +454,53 @@ class JournaledCall(Caller):
             self._tail.ended = now
         chain = trail.failures if failure is None else (failure, trail.failures)
         current_trail.set(Trail(self.branch, self.strand, key, anchor, now, chain))
+
+
+def replay_in_line(
+    group: CallGroup, trail: Trail, step: KnownStep, arguments: bytes, outer: Scope, loop: Loop
+) -> bytes | None:
+    """The saved result of a call that one task makes just where it made it before, which is what most of a resume is.
+
+    This is ``find``, ``begin`` and ``replay_at_once`` with every special case left out. None if one of them applies.
+    """
+    saved, state = group.saved, group.journal.state
+    key = digest_of(group.key + step.digest + arguments)
+    place, branch, strand = saved.places.get(key), trail.branch, trail.strand
+    if place is None or place.after != trail.after or place.labels != branch.labels or key in saved.taken:
+        return None
+    result = state.results.get(key)
+    if result is None or result[0] != FINAL or len(result[1]) > LARGE or key in state.changes:
+        return None
+    if (
+        saved.concurrent
+        or key in saved.twins
+        or place.same
+        or state.pinned
+        or trail.failures
+        or group.given_back
+        or branch.others_failures
+    ):
+        return None
+    if not (loop.current_task() or task_here(loop)) is strand.task is branch.task:
+        return None
+    now = loop.now()
+    if outer.parent is not None and outer.parent.call is outer.call:
+        tail = expiries.Tail(key, now)
+        tail.ended = now
+        expiries.enter(state, outer, tail, strand, True, loop)
+    saved.taken[key] = True
+    strand.calls += 1
+    current_trail.set(Trail(branch, strand, key, key, now, None))
+    return result[1]
+
+
+def load(value: bytes, identity: Identity, run_id: str) -> Any:
+    try:
+        return decode(value, identity.types)
+    except CheckpointError as error:
+        raise _unloadable(error, identity, run_id) from error
+
+
+def _unloadable(error: CheckpointError, identity: Identity, run_id: str) -> CheckpointError:
+    kind = CorruptData if isinstance(error, CorruptData) else CheckpointError
+    return kind(f"what was saved for step {identity.name!r} in run {run_id!r} cannot be loaded: {error}")

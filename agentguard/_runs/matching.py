@@ -80,7 +80,7 @@ class SavedCalls:
         """The tasks that have made a call."""
         self.concurrent: set[Labels] = set()
         self._numbers: dict[bytes, int] = {}
-        self._twins: dict[bytes, _Twins] = {}
+        self.twins: dict[bytes, _Twins] = {}
         self._arguments: dict[bytes, set[bytes]] | None = None
         self._census: tuple[float, set[bytes]] = (-1.0, set())
         if group in state.irregular:
@@ -95,7 +95,7 @@ class SavedCalls:
                 self.concurrent.add(place.labels)
         for same, calls in identical.items():
             first = self.places.get(same)
-            self._twins[same] = _Twins(calls if first is None or first.same else [(same, first), *calls])
+            self.twins[same] = _Twins(calls if first is None or first.same else [(same, first), *calls])
 
     @cached_property
     def unkeyed_steps(self) -> set[bytes]:
@@ -125,7 +125,7 @@ class SavedCalls:
         return key if key in self._state.unplaced else None
 
     def untaken(self, same: bytes) -> Iterable[bytes]:
-        twins = self._twins.get(same)
+        twins = self.twins.get(same)
         if twins is None:
             return (same,) if same in self.places and same not in self.taken else ()
         return self._front(twins.near[None])
@@ -141,7 +141,7 @@ class SavedCalls:
     def exact(self, call: Seeker) -> bytes | None:
         """The saved call that was made in this very place."""
         same, labels = call.same, call.branch.labels
-        if self._twins and (twins := self._twins.get(same)) is not None:
+        if self.twins and (twins := self.twins.get(same)) is not None:
             waiting = twins.exact.get((labels, call.after, call.hint))
             while waiting and waiting[0] in self.taken:
                 waiting.popleft()
@@ -155,7 +155,7 @@ class SavedCalls:
         """An identical saved call from elsewhere that is certainly this one. Those that may be go in ``rivals``."""
         labels, came_after = call.branch.labels, call.after or call.branch.entered_after
         found = self.untaken(call.same)
-        if found and (twins := self._twins.get(call.same)) is not None:
+        if found and (twins := self.twins.get(call.same)) is not None:
             nearer = ((labels, call.after), labels, came_after)
             found = dict.fromkeys(key for each in (*nearer, None) for key in self._front(twins.near.get(each)))
         rivals = []
@@ -269,7 +269,7 @@ class SavedCalls:
             for key, place in self.places.items():
                 self._arguments.setdefault(place.step, set()).add(place.same or key)
         others = self._arguments.get(call.step.digest, set())
-        return len(others) > 1 and others.isdisjoint(self._twins)
+        return len(others) > 1 and others.isdisjoint(self.twins)
 
     def live_hints(self, loop: Loop) -> set[bytes]:
         if not 0 <= loop.now() - self._census[0] < GRACE:

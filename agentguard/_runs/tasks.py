@@ -1,6 +1,7 @@
 """What a replay needs to know of the event loop's tasks. None of it is part of a call's identity."""
 
 import asyncio
+import functools
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
@@ -47,9 +48,14 @@ def hint_of(task: object) -> bytes:
     return _hint(_frames_of(task))
 
 
+@functools.lru_cache(1024)
+def _is_plumbing(module: str) -> bool:
+    return module.partition(".")[0].partition("_")[0] in _PLUMBING
+
+
 def _hint(frames: Iterable[FrameType]) -> bytes:
     for frame in frames:
-        if frame.f_globals.get("__name__", "").partition(".")[0].partition("_")[0] in _PLUMBING:
+        if _is_plumbing(frame.f_globals.get("__name__", "")):
             continue
         code, values = frame.f_code, frame.f_locals
         names = [_names_in(values.get(name)) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]

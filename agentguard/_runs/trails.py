@@ -16,10 +16,13 @@ POSITION = b"p"
 """An item that cannot be fingerprinted, and so is known only by its position."""
 
 _numbers = itertools.count()
+_EMPTY = blake2b(digest_size=16)
 
 
 def digest_of(data: bytes) -> bytes:
-    return blake2b(data, digest_size=16).digest()
+    digest = _EMPTY.copy()  # Quicker than making one.
+    digest.update(data)
+    return digest.digest()
 
 
 def nth_id(same: bytes, number: int) -> bytes:

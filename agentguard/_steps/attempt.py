@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from agentguard._runs.context import CallGroup
     from agentguard._steps.changes import ArgumentWatch
 
+UNDECIDED: Any = object()
+"""In place of a call's saved result, when there is something to wait for before that is known."""
+
 # What one attempt hands to the next of the same call.
 _CARRIED = (
     *("spec", "args", "kwargs", "outer", "parent", "depth", "margin", "number"),

@@ -3,16 +3,18 @@
 The journal, history and tenacity are imported by the first call that needs them, and not with the package.
 """
 
+import functools
 import sys
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from agentguard._base.settings import settings
 from agentguard._budgets.context import NOTHING, CallContext, InnerContext, is_pause
+from agentguard._budgets.protocols import Work
 from agentguard._budgets.scope import Scope, current, current_scope, inherited, internal_scope
 from agentguard._runtime.loop import running_loop
 from agentguard._steps import tracing
-from agentguard._steps.attempt import Attempt
+from agentguard._steps.attempt import UNDECIDED, Attempt
 from agentguard._steps.errors import gave_no_answer, out_of_money
 from agentguard._steps.fallback import fall_back
 from agentguard._steps.options import Spec, margin_before
@@ -43,11 +45,9 @@ async def call_step(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             if spec.has_margin:
                 attempt.margin = margin_before(left, spec.reserve)
             if parent is not None and _enter(attempt, parent):
-                import agentguard._steps.journaling as journaling
-
-                result = journaling.look_up(attempt)
-                if result is journaling.UNDECIDED:
-                    result, failure = await journaling.wait_for_replay(attempt)
+                look_up, wait_for_replay = _journaling()
+                if (result := look_up(attempt)) is UNDECIDED:
+                    result, failure = await wait_for_replay(attempt)
                 if result is not NOTHING:
                     outcome = "replayed"
                     return result
@@ -169,14 +169,11 @@ def _first_attempt(attempt: Attempt) -> Awaitable[Any]:
     if spec.may_start_over and (marks := mark_streams(attempt.args + spec.bound, attempt.kwargs)) is not None:
         attempt.streams = marks
     if journaled is not None or spec.is_predicted or settings.history:
-        import agentguard._steps.admission as admission
-
-        attempt.work = admission.describe(spec, attempt.args, attempt.kwargs, attempt.outer)
-        if spec.hedge is None and attempt.watch is None:
-            return admission.admit_and_run(attempt, attempt.work)
+        describe, _ = _admission()
+        attempt.work = describe(spec, attempt.args, attempt.kwargs, attempt.outer)
     elif spec.hedge is None:
         return attempt.run_body(attempt.new_scope())
-    return _run(attempt)
+    return _run_alone(attempt) if spec.hedge is None else _run(attempt)
 
 
 def _run(attempt: Attempt) -> Awaitable[Any]:
@@ -190,11 +187,28 @@ def _run(attempt: Attempt) -> Awaitable[Any]:
 def _run_alone(attempt: Attempt) -> Awaitable[Any]:
     if attempt.work is None:
         return attempt.run_body(attempt.new_scope())
-    from agentguard._steps.admission import admit_and_run
-
+    _, admit_and_run = _admission()
     admitted = admit_and_run(attempt, attempt.work)
-    runs_here = attempt.spec.invoke is attempt.spec.function
-    return attempt.watch.observe(admitted) if attempt.watch is not None and runs_here else admitted
+    if attempt.watch is not None and attempt.spec.invoke is attempt.spec.function:
+        return attempt.watch.observe(admitted)
+    return admitted
+
+
+# An import statement costs a microsecond each time that it runs.
+
+
+@functools.cache
+def _journaling() -> tuple[Callable[[Attempt], Any], Callable[[Attempt], Awaitable[tuple[Any, Exception | None]]]]:
+    from agentguard._steps.journaling import look_up, wait_for_replay
+
+    return look_up, wait_for_replay
+
+
+@functools.cache
+def _admission() -> tuple[Callable[..., Work], Callable[[Attempt, Work], Coroutine[Any, Any, Any]]]:
+    from agentguard._steps.admission import admit_and_run, describe
+
+    return describe, admit_and_run
 
 
 def unjournaled() -> Scope:

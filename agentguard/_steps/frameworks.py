@@ -115,8 +115,10 @@ class InterruptCount:
             group = group.owner.group
         return self._count()
 
-    def skip(self, group: CallGroup, replayed: bytes) -> None:
-        while self._made < int(group.recall(_note_name(replayed)) or 0):
+    def skip(self, group: CallGroup, call: bytes) -> None:
+        """Count what a call had counted, if it replays."""
+        replays = group.is_finished(call) or (call, 0) in group.journal.state.pinned
+        while replays and self._made < int(group.recall(_note_name(call)) or 0):
             self._made += 1
             self._count()
 

@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import msgpack
+
 from agentguard._base.errors import CheckpointError
 from agentguard._base.stored_names import stored_module
+from agentguard._codec.encoding import LARGE
 from agentguard._codec.fingerprints import fingerprint
 from agentguard._codec.known import KnownTypes
 from agentguard._runs.known_steps import Identity, KnownStep
@@ -17,6 +20,7 @@ from agentguard._steps.frameworks import is_context, without_stamps
 from agentguard._steps.options import Spec, receiver_name, signature_of, unwrap_partial
 from agentguard._steps.receivers import Fields, FirstSeen, fields_of
 
+_packer = msgpack.Packer(buf_size=1024)
 _SCALARS = (str, bytes, int, float, tuple)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -66,15 +70,15 @@ class Identifier:
                 self._fitting.add(shape)
         if self.preset is not None:
             args, kwargs = (*self.preset.args, *args), {**self.preset.keywords, **kwargs}
-        arguments = dict(zip(self.positional, args, strict=False), **kwargs)
+        arguments = dict(zip(self.positional, args))  # noqa: B905
+        if kwargs:
+            arguments.update(kwargs)
         if len(args) > len(self.positional):
             arguments["*"] = args[len(self.positional) :]
         return arguments, self.receiver if self.receiver_name is None else arguments.pop(self.receiver_name, None)
 
     def counted(self, arguments: dict[str, Any], step: KnownStep, cause: Exception | None) -> dict[str, Any]:
         """Those that identify the call. ``cause`` is the error that a fallback was given."""
-        if not self.defaults and cause is None and IMMUTABLE.issuperset(map(type, arguments.values())):
-            return arguments
         changed = step.earlier_defaults
         counted = {}
         for name, value in ({name: self.defaults[name] for name in changed} | arguments).items():
@@ -85,6 +89,16 @@ class Identifier:
             if not is_left_out and (type(value) in IMMUTABLE or not (value is cause or is_context(value))):
                 counted[name] = value
         return counted
+
+    def identifying(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        arguments: dict[str, Any],
+        step: KnownStep,
+        cause: Exception | None,
+    ) -> object:
+        return self.counted(arguments, step, cause) if self.key is None else self.key(*args, **kwargs)
 
     def digest(self, value: object) -> bytes:
         try:
@@ -117,6 +131,21 @@ def identifier_of(spec: Spec) -> Identifier:
     return spec.identifier
 
 
+def scalars_digest(arguments: dict[str, Any]) -> bytes | None:
+    """``fingerprint(arguments)`` in half the time, if they are all strings, numbers and the like."""
+    global _packer
+    if not IMMUTABLE.issuperset(map(type, arguments.values())):
+        return None
+    try:
+        packed = _packer.pack(arguments if len(arguments) < 2 else dict(sorted(arguments.items())))
+    except (OverflowError, UnicodeEncodeError):
+        return None
+    if len(packed) > LARGE:
+        _packer = msgpack.Packer(buf_size=1024)  # The old one would keep its buffer.
+        return None
+    return digest_of(packed)
+
+
 def _is_default(value: object, default: object) -> bool:
     return value is default or (
         type(value) is type(default) and type(value) in _SCALARS and repr(value) == repr(default)
@@ -132,7 +161,13 @@ def _digest_or_none(value: object) -> bytes | None:
 
 def loose_digest(value: object) -> bytes | None:
     """The fingerprint of a value, or else of the fields that its constructor was given."""
-    return _digest_or_none(value) or (None if callable(value) else fields_of(value).digest) or None
+    boxed = {"": value}
+    return (
+        scalars_digest(boxed)
+        or _digest_or_none(boxed)
+        or (None if callable(value) else fields_of(value).digest)
+        or None
+    )
 
 
 def inner_key(

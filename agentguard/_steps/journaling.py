@@ -10,21 +10,19 @@ from agentguard._base.errors import CheckpointError
 from agentguard._budgets.context import NOTHING, RunContext
 from agentguard._budgets.scope import Scope
 from agentguard._runs import records
-from agentguard._runs.calls import UNREPEATABLE, JournaledCall
+from agentguard._runs.calls import UNREPEATABLE, JournaledCall, load, replay_in_line
 from agentguard._runs.context import CallGroup, group_of
 from agentguard._runs.nodes import JournaledNode
 from agentguard._runs.trails import ITEM, POSITION, Branch, digest_of, item_label
 from agentguard._runtime.loop import running_loop
 from agentguard._steps import changes
-from agentguard._steps.attempt import Attempt
+from agentguard._steps.attempt import UNDECIDED, Attempt
 from agentguard._steps.frameworks import InterruptCount, graph_task
-from agentguard._steps.identity import Identifier, identifier_of, loose_digest
+from agentguard._steps.identity import Identifier, identifier_of, loose_digest, scalars_digest
 from agentguard._steps.options import Spec, unwrap_partial
 from agentguard._steps.quota import mark_exhausted
 from agentguard._steps.receivers import Fields, FirstSeen
 from agentguard._steps.scan_worker import ScanWorker, require_stated
-
-UNDECIDED: Any = object()
 
 
 def look_up(attempt: Attempt) -> Any:
@@ -34,7 +32,10 @@ def look_up(attempt: Attempt) -> Any:
     # A blocking scan's function has a thread, with a scope of the library's own.
     if type(parent) is ScanWorker and parent.scope in (outer, outer.internal and outer.parent):
         require_stated(attempt.spec)
-    call = attempt.journaled = _identify(attempt, group_of(parent.run))
+    call = _identify(attempt, group_of(parent.run), outer)
+    if isinstance(call, tuple):
+        return call[0]
+    attempt.journaled = call
     if call.rivals:
         return UNDECIDED
     saved = call.saved = call.begin(outer)
@@ -86,13 +87,14 @@ def note_turned_away(attempt: Attempt) -> None:
     """A call that found no time left has been cut too."""
     assert attempt.parent is not None and attempt.parent.run is not None and attempt.outer is not None
     with suppress(Exception):
-        call = _identify(attempt, group_of(attempt.parent.run))
-        if not call.rivals:
+        call = _identify(attempt, group_of(attempt.parent.run), None)
+        if not isinstance(call, tuple) and not call.rivals:
             call.begin(attempt.outer)
             call.pin, attempt.journaled = None, call
 
 
-def _identify(attempt: Attempt, group: CallGroup) -> JournaledCall:
+def _identify(attempt: Attempt, group: CallGroup, replay_in: Scope | None) -> JournaledCall | tuple[object]:
+    """The call in its run. Given a scope to ``replay_in``, just its result if that is all that is needed."""
     spec, journal, loop = attempt.spec, group.journal, running_loop()
     journal.check_open()
     identifier = spec.identifier
@@ -101,59 +103,63 @@ def _identify(attempt: Attempt, group: CallGroup) -> JournaledCall:
             identifier.made_here(loop)
             return identifier
         identifier = identifier_of(spec)
-    step = journal.steps.meet(identifier.identity)
+    identity, is_keyed = identifier.identity, identifier.key is not None
+    step = journal.steps.meet(identity)
     arguments, receiver = identifier.arguments(attempt.args, attempt.kwargs)
-    cause = None if attempt.parent is None else attempt.parent.cause
-    if identifier.key is None:
-        identifying: Any = identifier.counted(arguments, step, cause)
-    else:
-        identifying = identifier.key(*attempt.args, **attempt.kwargs)
-    digest = identifier.digest(identifying)
+    identifying: object = arguments
+    if is_keyed or identifier.defaults or (digest := scalars_digest(arguments)) is None:
+        identifying = identifier.identifying(attempt.args, attempt.kwargs, arguments, step, _cause(attempt))
+        digest = identifier.digest(identifying)
 
-    trail, graph_ids, interrupts = group.trail(), None, None
-    if "langgraph.pregel" in sys.modules and (task := graph_task()) is not None:
-        interrupts = InterruptCount.of(task[1])
-        if not group.is_inside(task[1]):
-            trail, graph_ids = group.in_graph_task(trail, *task, loop)
-    consumer = spec.consumer
-    call = JournaledCall(group, identifier.identity, step, trail, loop, arguments, consumer and consumer.task)
-    if graph_ids is not None:
-        call.graph_ids = graph_ids
-    if consumer is not None:
-        call.consumer = consumer
-
+    graph = graph_task() if "langgraph.pregel" in sys.modules else None
+    trail, graph_ids = group.trail(), None
+    if graph is not None and not group.is_inside(graph[1]):
+        trail, graph_ids = group.in_graph_task(trail, *graph, loop)
     fields = None
     if identifier.has_fields and not step.is_ours:
         seen = journal.scratch.get(FirstSeen) or journal.scratch.setdefault(FirstSeen, FirstSeen())
         assert isinstance(seen, FirstSeen)
         fields = identifier.fields(receiver, seen)
+        digest += b"" if is_keyed else fields.digest
+        first = group.owners.setdefault((trail.branch.labels, step.digest + digest), fields)
+        if first is not fields:
+            _check_owner(first, fields, is_keyed, f"step {identity.name!r} in run {journal.run_id!r}")
+    is_plain = replay_in is not None and graph is None and spec.consumer is None
+    if (
+        is_plain
+        and replay_in
+        and group.saved.places
+        and (saved := replay_in_line(group, trail, step, digest, replay_in, loop))
+    ):
+        return (load(saved, identity, journal.run_id),)
+
+    call = JournaledCall(group, identity, step, trail, loop, arguments, spec.consumer and spec.consumer.task)
+    if not is_plain:
+        call.graph_ids, call.consumer = graph_ids, spec.consumer
     unkeyed = None
-    if identifier.key is not None:
+    if is_keyed:
         call.flags |= records.KEYED
         if group.saved.places and step.digest in group.saved.unkeyed_steps:
             with suppress(CheckpointError):
-                unkeyed = identifier.digest(identifier.counted(arguments, step, cause)) + (
-                    fields.digest if fields else b""
-                )
+                unkeyed = identifier.digest(identifier.counted(arguments, step, _cause(attempt)))
+                unkeyed += b"" if fields is None else fields.digest
     elif fields is not None and fields.digest:
-        digest, call.fields = digest + fields.digest, fields.digests
-    if fields is not None:
-        _check_owner(call, digest, fields)
+        call.fields = fields.digests
     has_older = step.old_digests or unkeyed is not None
     call.find(digest, functools.partial(identifier.older, step, identifying, unkeyed) if has_older else None)
-    if interrupts is not None and (group.is_finished(call.key) or (call.key, 0) in journal.state.pinned):
+    if graph is not None and (interrupts := InterruptCount.of(graph[1])) is not None:
         interrupts.skip(group, call.key)
     return call
 
 
-def _check_owner(call: JournaledCall, digest: bytes, fields: Fields) -> None:
+def _cause(attempt: Attempt) -> Exception | None:
+    return None if attempt.parent is None else attempt.parent.cause
+
+
+def _check_owner(first: object, fields: Fields, is_keyed: bool, where: str) -> None:
     """Refuse two objects or closures whose calls have one identity, as a resume could swap their results."""
-    first = call.group.owners.setdefault((call.branch.labels, call.step.digest + digest), fields)
     assert isinstance(first, Fields)
-    if first is fields:
-        return
-    where = f"step {call.name!r} in run {call.journal.run_id!r}"
-    if call.flags & records.KEYED:
+    if is_keyed:
         names = sorted(first.digests.keys() | fields.digests.keys())
         if differing := [name for name in names if first.digests.get(name) != fields.digests.get(name)]:
             raise CheckpointError(
@@ -188,7 +194,7 @@ class Preview:
         step = group.journal.steps.meet(identifier.identity)
         try:
             arguments, receiver = identifier.arguments(args, kwargs)
-            value = identifier.key(*args, **kwargs) if identifier.key else identifier.counted(arguments, step, None)
+            value = identifier.identifying(args, kwargs, arguments, step, None)
             digest = identifier.digest(value)
         except (CheckpointError, TypeError):
             return False  # The call itself will say so.

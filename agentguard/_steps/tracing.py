@@ -1,16 +1,27 @@
 """What a call leaves behind in spans and history."""
 
+import functools
 import reprlib
+from collections.abc import Callable
 
 from agentguard._base.errors import BudgetExceeded
 from agentguard._base.settings import settings
 from agentguard._budgets import reports
+from agentguard._budgets.protocols import Ending, Work
 from agentguard._steps.attempt import Attempt
 from agentguard._telemetry import conventions as names
 from agentguard._telemetry import spans
 
 _abridged = reprlib.Repr()
 _abridged.maxstring = _abridged.maxother = 1000
+
+
+@functools.cache
+def _recorder() -> Callable[[Work, Ending], None]:
+    """Imported by the first step that keeps a history, and not with the package."""
+    from agentguard._learning.live import record
+
+    return record
 
 
 def start_span(attempt: Attempt) -> spans.Span:
@@ -50,9 +61,7 @@ def attempt_ended(attempt: Attempt, action: str, error: BaseException | None) ->
     if scope.attempt_limit is not None:
         scope.attempt_limit.close(reports.ending(scope, action))
     elif attempt.work is not None:
-        from agentguard._learning import live
-
-        live.record(attempt.work, reports.ending(scope, action))
+        _recorder()(attempt.work, reports.ending(scope, action))
     if attempt.span is not None and (attempt.number > 1 or attempt.spec.hedge or action in ("retry", "fallback")):
         name = f"{'hedge' if attempt.hedged else 'attempt'} {attempt.number}"
         attributes = reports.attributes(scope)
