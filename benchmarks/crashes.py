@@ -76,7 +76,8 @@ def crash(store, kills, folder, seed=1):
     """Returns the faults, the number of runs, and how many calls were left with an unknown outcome."""
     rng = random.Random(seed)
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload([__name__, "agentguard._steps.scan", "agentguard._runs.run", "psutil"])
+    clients = "agentguard_postgres.store", "agentguard_redis.store"  # Or most kills would fall in their import.
+    processes.set_forkserver_preload([__name__, "agentguard._steps.scan", "agentguard._runs.run", "psutil", *clients])
     faults, run_count, unknown, longest = collections.Counter(), 0, 0, None
     while kills > 0:
         run_id = uuid.uuid4().hex
@@ -104,14 +105,21 @@ def crash(store, kills, folder, seed=1):
 
 
 def main():
-    from tests.stores.servers import running_redis
+    from tests.stores.servers import running_durable_redis, running_postgres
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=1000, help="on SQLite; Redis gets a fifth as many")
+    parser.add_argument(
+        "--kills", type=int, default=1000, help="on SQLite; Redis and PostgreSQL each get a fifth as many"
+    )
     kills = parser.parse_args().kills
     failed = False
-    with tempfile.TemporaryDirectory() as folder, running_redis() as port:
-        for store, count in ((f"sqlite:///{folder}/crash.db", kills), (f"redis://127.0.0.1:{port}", kills // 5)):
+    with tempfile.TemporaryDirectory() as folder, running_durable_redis() as port, running_postgres() as postgres:
+        counts = {
+            f"sqlite:///{folder}/crash.db": kills,
+            f"redis://127.0.0.1:{port}": kills // 5,
+            postgres.url: kills // 5,
+        }
+        for store, count in counts.items():
             faults, run_count, unknown = crash(store, count, folder)
             print(
                 f"{store.split(':')[0]}: {count} kills in {run_count} runs, {unknown} unknown outcomes, {dict(faults)}"
