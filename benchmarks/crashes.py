@@ -1,24 +1,30 @@
-"""Kill a run at random moments, and count what was lost or done twice: python -m benchmarks.crashes [--kills N]
+"""Crash runs at random moments, and count what went wrong: python -m benchmarks.crashes [--programs N] [--kills N]
 
-The run appends a line to a file when a step's body starts, and another once the step has returned to its caller.
+The first part crashes generated programs (see programs.py) under a virtual clock. The second kills a real process on
+real stores. Its run appends a line to a file when a step's body starts, and another once the step has returned.
 """
 
 import argparse
 import asyncio
 import collections
 import contextlib
+import logging
 import multiprocessing
 import os
 import random
 import tempfile
 import time
 import uuid
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import agentguard as ag
 from agentguard import runs
+from benchmarks import programs
 
 ORDERS = 40
+MOST_REFUSED = 0.002
+_BATCH = 100
 
 
 def _victim(store, run_id, log_path, ready):
@@ -48,7 +54,25 @@ def _victim(store, run_id, log_path, ready):
         with contextlib.suppress(ag.OutcomeUnknown):
             await tracked(pay, order)
 
-    async def main():
+    async def _trials(first, last, backend):
+    logging.disable(logging.WARNING)
+    return programs.trials(range(first, last), backend)
+
+
+def crash_programs(count):
+    """Half on asyncio and half on trio. Returns whether any was wrong, or too many were refused."""
+    wrong = refused = 0
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=5) as pool:
+        for backend, start, stop in (("asyncio", 0, count // 2), ("trio", count // 2, count)):
+            batches = [pool.submit(_trials, at, min(at + _BATCH, stop), backend) for at in range(start, stop, _BATCH)]
+            seeds = {name: [seed for batch in batches for seed in batch.result()[name]] for name in ("wrong", "refused")}
+            print(f"{backend}: {stop - start:,} programs, each crashed {programs.CRASHES} times. Seeds: {seeds}")
+            wrong, refused = wrong + len(seeds["wrong"]), refused + len(seeds["refused"])
+    print(f"{wrong} wrong and {refused} refused")
+    return wrong > 0 or refused > MOST_REFUSED * count
+
+
+def main():
         ready.send(None)
         async with ag.resumable(run_id, store=store):
             result = await ag.scan(handle, range(ORDERS), concurrency=4)
@@ -104,6 +128,24 @@ def crash(store, kills, folder, seed=1):
     return faults, run_count, unknown
 
 
+def _trials(first, last, backend):
+    logging.disable(logging.WARNING)
+    return programs.trials(range(first, last), backend)
+
+
+def crash_programs(count):
+    """Half on asyncio and half on trio. Returns whether any was wrong, or too many were refused."""
+    wrong = refused = 0
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=5) as pool:
+        for backend, start, stop in (("asyncio", 0, count // 2), ("trio", count // 2, count)):
+            batches = [pool.submit(_trials, at, min(at + _BATCH, stop), backend) for at in range(start, stop, _BATCH)]
+            seeds = {name: [seed for batch in batches for seed in batch.result()[name]] for name in ("wrong", "refused")}
+            print(f"{backend}: {stop - start:,} programs, each crashed {programs.CRASHES} times. Seeds: {seeds}")
+            wrong, refused = wrong + len(seeds["wrong"]), refused + len(seeds["refused"])
+    print(f"{wrong} wrong and {refused} refused")
+    return wrong > 0 or refused > MOST_REFUSED * count
+
+
 def main():
     from tests.stores.servers import running_durable_redis, running_postgres
 
@@ -111,8 +153,11 @@ def main():
     parser.add_argument(
         "--kills", type=int, default=1000, help="on SQLite; Redis and PostgreSQL each get a fifth as many"
     )
-    kills = parser.parse_args().kills
-    failed = False
+    parser.add_argument("--programs", type=int, default=10_000)
+    options = parser.parse_args()
+    kills, failed = options.kills, options.programs > 0 and crash_programs(options.programs)
+    if not kills:
+        raise SystemExit(failed)
     with tempfile.TemporaryDirectory() as folder, running_durable_redis() as port, running_postgres() as postgres:
         counts = {
             f"sqlite:///{folder}/crash.db": kills,

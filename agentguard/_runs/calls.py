@@ -471,15 +471,9 @@ def replay_in_line(
     result = state.results.get(key)
     if result is None or result[0] != FINAL or len(result[1]) > LARGE or key in state.changes:
         return None
-    if (
-        saved.concurrent
-        or key in saved.twins
-        or place.same
-        or state.pinned
-        or trail.failures
-        or group.given_back
-        or branch.others_failures
-    ):
+    if saved.concurrent or key in saved.twins or place.same or strand.calls % _TURN_EVERY == _TURN_EVERY - 1:
+        return None
+    if state.pinned or trail.failures or group.given_back or branch.others_failures:
         return None
     if not (loop.current_task() or task_here(loop)) is strand.task is branch.task:
         return None

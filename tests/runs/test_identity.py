@@ -14,7 +14,9 @@ import pytest
 import agentguard as ag
 from agentguard import runs
 from agentguard._runs import records, retention
+from agentguard._steps.identity import scalars_digest
 from agentguard.stores import open_store
+from agentguard.stores.codec import fingerprint
 from tests.runs.test_resume import counted
 from tests.support import virtual
 
@@ -346,3 +348,12 @@ async def test_settling_does_not_change_a_fallbacks_value_that_was_acted_on():
     async with ag.resumable("run") as run:
         await send(await pay(60))
     assert (sent, run.finished) == ([("queued",)], True)
+
+
+def test_the_quick_digest_of_scalars_is_their_fingerprint():
+    rng = random.Random(1)
+    values = [None, True, 0, -1, 2**63, 2**80, 1.5, float("nan"), "", "é", "\udc80", b"\xff", "x" * 70_000]
+    for _ in range(300):
+        arguments = {name: rng.choice(values) for name in rng.sample("abcde", rng.randrange(5))}
+        assert scalars_digest(arguments) in (None, fingerprint(arguments))
+    assert scalars_digest({"b": 1, "a": "x"}) == fingerprint({"a": "x", "b": 1})

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
+from benchmarks import programs
 from tests.stores.servers import redis_url  # noqa: F401
-from tests.support import ROOT
+from tests.support import ROOT, on_virtual_backends
 
 
 @pytest.mark.parametrize(("kind", "kills"), [("sqlite", 40), ("redis", 15)])
@@ -18,3 +19,10 @@ def test_killed_at_random_moments_nothing_is_lost_or_done_twice(kind, kills, req
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, stdout=subprocess.PIPE, check=True)
     faults, _, _ = json.loads(done.stdout)
     assert faults == {"finished steps run again": 0, "effects made twice": 0, "results lost or changed": 0}
+
+
+@on_virtual_backends
+def test_crashed_programs_believe_in_just_the_effects_that_they_made(backend):
+    found = programs.trials(range(60), backend)
+    assert found["wrong"] == {}
+    assert len(found["refused"]) <= 1, found["refused"]  # What a crash leaves in the store depends on real timing.

@@ -228,3 +228,18 @@ async def test_a_plan_runs_inside_a_holder_of_the_pool_that_its_nodes_use():
     async with pool.slot():
         result, seconds = await timed(plan_of(dict.fromkeys("abc", (1, {"pool": pool}))).run())
     assert (result.complete, seconds) == (True, pytest.approx(3))
+
+
+@virtual
+async def test_a_nodes_breaker_holds_across_runs_and_plan_objects():
+    calls = []
+
+    async def fetch(source):
+        calls.append(source)
+        raise ConnectionError
+
+    for _ in range(7):
+        plan = Plan("feeds")
+        plan.add("fetch", fetch, args=("news",), idempotent=True, attempts=1, breaker=True)
+        result = await plan.run()
+    assert (type(result.failed["fetch"]), calls) == (ag.BreakerOpen, ["news"] * 5)

@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import inspect
+import sys
 import threading
 import time
 
@@ -315,3 +316,47 @@ def test_importing_the_package_loads_nothing_heavy():
         """
     )
     assert (code, output) == (0, "[]\n")
+
+
+def test_a_method_that_is_a_step_equals_itself():
+    class Tools:
+        @ag.step
+        async def search(self): ...
+
+    one, other = Tools(), Tools()
+    assert one.search in {one.search} and one.search != other.search
+
+
+def test_steps_nested_too_deep_end_in_a_recursion_error():
+    @ag.step(idempotent=True, timeout=60)
+    async def descend():
+        await descend()
+
+    with pytest.raises(RecursionError):
+        asyncio.run(descend())
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once before Python 3.14")
+def test_annotations_may_name_what_does_not_exist_yet():
+    source = """
+        import asyncio
+        import agentguard as ag
+
+        class Node:
+            @ag.step
+            async def link(self, other: Node, unknown: OnlyForTypeCheckers = None) -> int:
+                return 1
+
+        async def main():
+            async with ag.resumable("run"):
+                print(await Node().link(None))
+
+        asyncio.run(main())
+    """
+    assert run_script(source) == (0, "1\n")
+
+
+def test_the_signature_of_step_shows_every_option():
+    options = list(inspect.signature(ag.step).parameters)[1:]
+    assert options == list(ag.steps.StepOptions.__annotations__)
+    assert all(f"    {option}: " in ag.step.__doc__ for option in options)
