@@ -54,25 +54,7 @@ def _victim(store, run_id, log_path, ready):
         with contextlib.suppress(ag.OutcomeUnknown):
             await tracked(pay, order)
 
-    async def _trials(first, last, backend):
-    logging.disable(logging.WARNING)
-    return programs.trials(range(first, last), backend)
-
-
-def crash_programs(count):
-    """Half on asyncio and half on trio. Returns whether any was wrong, or too many were refused."""
-    wrong = refused = 0
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=5) as pool:
-        for backend, start, stop in (("asyncio", 0, count // 2), ("trio", count // 2, count)):
-            batches = [pool.submit(_trials, at, min(at + _BATCH, stop), backend) for at in range(start, stop, _BATCH)]
-            seeds = {name: [seed for batch in batches for seed in batch.result()[name]] for name in ("wrong", "refused")}
-            print(f"{backend}: {stop - start:,} programs, each crashed {programs.CRASHES} times. Seeds: {seeds}")
-            wrong, refused = wrong + len(seeds["wrong"]), refused + len(seeds["refused"])
-    print(f"{wrong} wrong and {refused} refused")
-    return wrong > 0 or refused > MOST_REFUSED * count
-
-
-def main():
+    async def main():
         ready.send(None)
         async with ag.resumable(run_id, store=store):
             result = await ag.scan(handle, range(ORDERS), concurrency=4)
@@ -139,7 +121,9 @@ def crash_programs(count):
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=5) as pool:
         for backend, start, stop in (("asyncio", 0, count // 2), ("trio", count // 2, count)):
             batches = [pool.submit(_trials, at, min(at + _BATCH, stop), backend) for at in range(start, stop, _BATCH)]
-            seeds = {name: [seed for batch in batches for seed in batch.result()[name]] for name in ("wrong", "refused")}
+            seeds = {
+                name: [seed for batch in batches for seed in batch.result()[name]] for name in ("wrong", "refused")
+            }
             print(f"{backend}: {stop - start:,} programs, each crashed {programs.CRASHES} times. Seeds: {seeds}")
             wrong, refused = wrong + len(seeds["wrong"]), refused + len(seeds["refused"])
     print(f"{wrong} wrong and {refused} refused")

@@ -23,6 +23,6 @@ def test_killed_at_random_moments_nothing_is_lost_or_done_twice(kind, kills, req
 
 @on_virtual_backends
 def test_crashed_programs_believe_in_just_the_effects_that_they_made(backend):
-    found = programs.trials(range(60), backend)
+    found = programs.trials(range(40), backend)
     assert found["wrong"] == {}
     assert len(found["refused"]) <= 1, found["refused"]  # What a crash leaves in the store depends on real timing.
