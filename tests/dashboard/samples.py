@@ -67,7 +67,7 @@ async def audit(store, run_id="audit-2041", *, report_fails=False, name="lint"):
     async def draft():
         await anyio.sleep(0.06)
 
-    @ag.step(idempotent=True)
+    @ag.step(idempotent=True, key=lambda: "report")
     async def write_report():
         await draft()
         if report_fails:

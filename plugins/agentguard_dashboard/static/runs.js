@@ -6,13 +6,18 @@ const STATES = {
 
 const troubles = (outcomes) => Object.entries(outcomes).filter(([outcome]) => outcome !== "ok").map(([outcome, amount]) => `${number(amount)} ${outcome}`);
 const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}${/[.!?]$/.test(text) ? "" : "."}`;
-const doneSoFar = (progress) => (progress?.done == null ? NONE : progress.total ? `${short(progress.done)} of ${short(progress.total)}` : short(progress.done));
+/** Progress counts what has ended, well or not, so a run that reached its total tells its troubles instead. */
+function doneSoFar({ progress, outcomes, state }) {
+  if (progress?.done == null) return NONE;
+  if (progress.total && progress.done >= progress.total && state !== "finished") return troubles(outcomes)[0] ?? NONE;
+  return progress.total ? `${short(progress.done)} of ${short(progress.total)}` : short(progress.done);
+}
 
 const RUN_COLUMNS = {
   id: column("Run", (run) => run.id, (id) => link("runs", id)),
   state: column("State", (run) => run.state, (state) => badge(state, STATES[state])),
-  why: minor("Why it stopped", (run) => run.reason, (reason, run) => (reason ? named(reason) : joined(troubles(run.outcomes)) || NONE), { wide: true }),
-  done: minor("Done", (run) => run.progress?.done, (_, run) => doneSoFar(run.progress)),
+  why: minor("Why it stopped", (run) => run.reason, (reason) => (reason ? named(reason) : NONE), { wide: true }),
+  done: minor("Progress", (run) => run.progress?.done, (_, run) => doneSoFar(run)),
   updated: minor("Last entered or left", (run) => run.updated_at, moment),
 };
 

@@ -35,8 +35,8 @@ function runTimeline(run) {
   const [above, below] = [axis(), axis()];
   const stage = (each) => above.lane(
     { name: stageName(each.name), note: each.limit != null && `limit ${duration(each.limit)}`, title: joined(troubles(each.outcomes)) },
-    above.bar(".solid", each.ending ? OUTCOMES[each.ending] ?? "red" : Object.keys(each.outcomes).every((outcome) => ["ok", "settled", "running"].includes(outcome)) ? "blue" : "amber", each.start, each.end),
-    joined([each.error_type ?? each.ending, duration(each.seconds), plural(sum(Object.values(each.outcomes)), "call")]));
+    above.bar(".solid", each.ending ? OUTCOMES[each.ending] ?? "red" : Object.keys(each.outcomes).every((outcome) => ["ok", "settled", "running", "waiting"].includes(outcome)) ? "blue" : "amber", each.start, each.end),
+    joined([each.error_type ?? each.ending, duration(each.seconds), Object.keys(each.outcomes).length > 0 && plural(sum(Object.values(each.outcomes)), "call")]));
   const call = (bar) => below.lane(
     { ...bar, note: joined([bar.item, bar.calls && plural(bar.calls, "call"), ...troubles(bar.outcomes ?? {}), bar.error_type, !bar.depth && bar.stage]), title: bar.error_type },
     [below.bar(bar.outcome === "ok" ? "" : ".solid", OUTCOMES[bar.outcome] ?? "grey", bar.start, bar.end), bar.eta && below.eta(...bar.eta)],
@@ -48,7 +48,7 @@ function runTimeline(run) {
     singles < run.calls && `the ${singles} most telling of ${number(run.calls)} calls have a line`,
   ]);
   return [
-    card("", "Stages", "The run's named budgets. Red if one timed out or raised, amber if a call inside it did", above.ruler, run.stages.map(stage),
+    run.stages.some((each) => each.name) && card("", "Stages", "The run's named budgets. Red if one timed out or raised, amber if a call inside it did", above.ruler, run.stages.map(stage),
       cutShort(run.stages.length, run.stage_count, "These are the ones that went wrong or took longest.")),
     run.bars.length > 0 && card("", "Timeline", about, below.ruler, run.bars.map(call),
       outcomeLegend(run.bars.map((bar) => bar.outcome), OUTCOMES,
