@@ -3,11 +3,13 @@
 A task is eight consecutive runs of one set of durations. 2% of attempts hang and 2% fail in passing, the same ones for
 every policy, and a repeated call takes as long as the first. The first fifth of the rows is history, and the tasks come
 from the rest. A failure is avoidable if the task would have met its deadline with no faults. The fixed timeout retries
-at once, and it and its number of attempts are chosen in hindsight, on the very tasks that are measured.
+at once, and it and its number of attempts are chosen in hindsight, on the very tasks that are measured. The learned
+limit starts at 1.5 times the history's p99 and may grow tenfold, as in a replay.
 """
 
 import argparse
 import asyncio
+import contextlib
 import functools
 import logging
 import os
@@ -47,7 +49,7 @@ def fixed(durations, fates, deadline, timeout, attempts):
     return ~unanswered.any(axis=1) & (spent.sum(axis=1) < deadline)
 
 
-async def guarded(history, tasks, seed, deadline, options):
+async def guarded(history, tasks, seed, deadline, options, cautious):
     """Which tasks finish under learned limits, and how many calls they make for each step that they reach."""
     ag.configure(retrain=False)
     os.environ["AGENTGUARD_STORE"] = "memory://"
@@ -65,11 +67,12 @@ async def guarded(history, tasks, seed, deadline, options):
             raise ConnectionError
         return True
 
+    default = 1.5 * statistics.quantiles([row.duration for row in history], n=100)[98]
     call = ag.step(
         tool,
-        timeout=ag.learned(1.5 * statistics.quantiles([row.duration for row in history], n=100)[98]),
+        timeout=ag.learned(default, max=None if cautious else 10 * default),
         idempotent=True,
-        fallback=lambda error, index, row: False,
+        fallback=(lambda error, index, row: False) if cautious else None,
         size=lambda index, row: row.size,
         tenant=lambda index, row: row.tenant,
         features=lambda index, row: row.features,
@@ -82,7 +85,8 @@ async def guarded(history, tasks, seed, deadline, options):
         answers = 0
         with ag.budget(deadline, optional=True):
             for index, row in task:
-                answers += await named(row.task)(index, row)
+                with contextlib.suppress(ag.BudgetExceeded, ConnectionError):
+                    answers += await named(row.task)(index, row)
         finished.append(answers == STEPS)
     return finished, attempts.total() / len(attempts)
 
@@ -92,7 +96,7 @@ def _play(*args):
     return ag.testing.run(guarded, *args)
 
 
-def compare(path, seeds, most_tasks):
+def compare(path, seeds, most_tasks, cautious):
     """Print a line for each deadline, and yield each policy's ratio of avoidable failures and its extra calls."""
     rows = [row for row in read_rows(path) if row.outcome != "timeout"]
     history, rest = rows[: len(rows) // 5], list(enumerate(rows[len(rows) // 5 :]))
@@ -117,7 +121,7 @@ def compare(path, seeds, most_tasks):
         line = f"| `{path.name.partition('.')[0]}` | {deadline:,.1f} s, {share:.0%} | {best:.2%} at {timeout:,.1f} s |"
         for name, options in POLICIES.items():
             outcomes, calls = zip(
-                *(alone(_play, history, tasks, seed, deadline, options) for seed in seeds), strict=True
+                *(alone(_play, history, tasks, seed, deadline, options, cautious) for seed in seeds), strict=True
             )
             ratio, extra = avoidable(outcomes) / best, statistics.fmean(calls) - 1
             line += f" {ratio:.2f} | {extra:.1%} |"
@@ -131,6 +135,7 @@ def main():
     parser.add_argument("--sets", default="*", help="a pattern for the names of the sets")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--tasks", type=int, help="play only so many tasks of each set")
+    parser.add_argument("--cautious", action="store_true", help="keep time back for a fallback, and cap limits at 24 h")
     options = parser.parse_args()
     paths = sorted((options.shared / "durations").glob(f"{options.sets}.csv*"))
     if not paths:
@@ -138,7 +143,9 @@ def main():
     columns = ["Set", "Deadline, met with no faults", "Avoidable failures of the best fixed timeout"]
     columns += [heading for name in POLICIES for heading in (f"{name} ÷ fixed", "Extra calls")]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-    results = [result for path in paths for result in compare(path, range(options.seeds), options.tasks)]
+    results = [
+        result for path in paths for result in compare(path, range(options.seeds), options.tasks, options.cautious)
+    ]
     for policy in POLICIES:
         ratios, extras = zip(*((ratio, extra) for name, ratio, extra in results if name == policy), strict=True)
         geometric = statistics.geometric_mean(ratios) if all(ratios) else 0.0

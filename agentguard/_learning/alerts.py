@@ -35,7 +35,7 @@ _Run = tuple[float, float, bool, float]
 """An attempt's start, its duration, whether it timed out, and the limit that cut it or else 0."""
 
 
-class _Watched:
+class _TaskRuns:
     __slots__ = ("attempts", "own", "raised", "runs")
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class Alerts:
         """The Unix time at which this process's last attempt ended."""
         self.drifted_at = 0.0
         self._history, self._false_kill_rate = history, false_kill_rate
-        self._tasks: dict[str, _Watched] = {}
+        self._tasks: dict[str, _TaskRuns] = {}
         self._review_at = time.time() + _FIRST_REVIEW
         self._oldest = time.time()
         self._born = time.monotonic()
@@ -110,13 +110,13 @@ class Alerts:
                 self._review_wanted = True
                 self._reviewer.start()
 
-    def _add(self, name: str) -> _Watched:
+    def _add(self, name: str) -> _TaskRuns:
         if len(self._tasks) >= _MOST_TASKS:
             with suppress(RuntimeError, KeyError):  # Another thread made room first.
                 del self._tasks[next(iter(self._tasks))]
-        return self._tasks.setdefault(name, _Watched())
+        return self._tasks.setdefault(name, _TaskRuns())
 
-    def _judge(self, row: HistoryRow, task: _Watched) -> None:
+    def _judge(self, row: HistoryRow, task: _TaskRuns) -> None:
         runs = task.runs.copy()
         limits = [limit for _, _, timed_out, limit in runs if timed_out]
         attempts, timeouts = len(runs), len(limits)
@@ -210,7 +210,7 @@ def _healthy_beyond(limit: float, finished: list[float]) -> float:
     return beyond / (beyond + len(finished))
 
 
-def _raise(task: _Watched, alert: Alert, passed: bool, calm: float | None = None) -> bool:
+def _raise(task: _TaskRuns, alert: Alert, passed: bool, calm: float | None = None) -> bool:
     """Emit it, unless it has been said since the value was last well below its threshold."""
     if passed and task.raised.setdefault(alert.measure, alert) is alert:
         emit(alert)

@@ -18,7 +18,7 @@ from agentguard._predictor.estimate import Estimate
 from agentguard._predictor.limits import LimitOptions
 from agentguard._predictor.model import can_train
 from agentguard._predictor.predictor import Predictor
-from agentguard._predictor.window import Window
+from agentguard._predictor.window import SortedWindow
 
 LEAST_ROWS = 10
 LEAST_RUNS = 20
@@ -117,7 +117,7 @@ class _Recent(Rule):
     def __init__(self, multiplier: float, percent: int | None, runs: int, least: int) -> None:
         self.name = f"{multiplier:g} x {f'p{percent}' if percent else 'mean'} of last {runs:,}"
         self.multiplier, self._percent, self._least = multiplier, percent, least
-        self._runs: defaultdict[str, Window] = defaultdict(lambda: Window(runs))
+        self._runs: defaultdict[str, SortedWindow] = defaultdict(lambda: SortedWindow(runs))
 
     def statistic(self, row: HistoryRow) -> float | None:
         ordered = self._runs[row.task].ordered

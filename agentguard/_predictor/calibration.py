@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from math import inf, log
 
 from agentguard._predictor.estimate import LEVELS, PROBITS
-from agentguard._predictor.window import Window
+from agentguard._predictor.window import SortedWindow
 
 HIGH_QUANTILE = 0.98
 """Where the high level of a prediction lies among the durations."""
@@ -45,8 +45,8 @@ class Scores:
     __slots__ = ("cuts", "deviations", "margins", "scores", "shape", "until_stale")
 
     def __init__(self, capacity: int, scores: Iterable[float] = (), deviations: Iterable[float] = ()) -> None:
-        self.scores = Window(capacity, scores)
-        self.deviations = Window(TASK_RUNS, deviations)
+        self.scores = SortedWindow(capacity, scores)
+        self.deviations = SortedWindow(TASK_RUNS, deviations)
         self.cuts: list[tuple[int, float]] = []
         """When each score that stands for a cut run was added, and the score."""
         self.margins: dict[float, float] = {}
@@ -79,17 +79,17 @@ class Scores:
         """The score at which to cut this task's runs. The pool sets it until the task has a tail of its own."""
         aim, runs = rate * _AIM, len(self.scores.ordered)
         prior = _PRIOR_SLOPE * log(_PRIOR_RATE / aim)
-        margin = pool._tail(aim, prior, _PRIOR_RUNS)
+        margin = pool.tail(aim, prior, _PRIOR_RUNS)
         if runs * aim * _MOST_TASK_SHARE >= 2:
             # Kills go where they save most time, but no task may take far more than its share.
             least = self.scores.quantile(1 - aim * _MOST_TASK_SHARE) if aim * _MOST_TASK_SHARE < 1 else margin
-            margin = max(self._tail(aim, margin, _TASK_TRUST / aim), least)
+            margin = max(self.tail(aim, margin, _TASK_TRUST / aim), least)
         if len(self.margins) > 16:
             self.margins.clear()
         self.margins[rate] = margin
         return margin
 
-    def _tail(self, rate: float, prior: float, prior_runs: float) -> float:
+    def tail(self, rate: float, prior: float, prior_runs: float) -> float:
         scores = self.scores
         runs = len(scores.ordered)
         if runs < 4 * _LEAST_ABOVE:

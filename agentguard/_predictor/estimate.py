@@ -34,7 +34,8 @@ class Estimate:
     """How many finished runs of the task stand behind it."""
     _curve: tuple[float, float, Sequence[float]] = field(repr=False, compare=False)
     """The centre and width in log seconds, and each of ``LEVELS`` in widths from the centre."""
-    _call: Call = field(repr=False, compare=False)
+    call: Call = field(repr=False, compare=False)
+    """What ``Predictor.observe`` needs to learn from the result."""
 
     def quantile(self, q: float) -> float:
         """The seconds within which a share ``q`` of healthy runs finish. Finite even at 1."""

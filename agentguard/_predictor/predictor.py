@@ -17,7 +17,7 @@ from agentguard._predictor.inputs import Call, Example, checked_call
 from agentguard._predictor.limits import LimitOptions
 from agentguard._predictor.model import export
 from agentguard._predictor.model.candidate import Candidate, Snapshot
-from agentguard._predictor.model.serve import Model
+from agentguard._predictor.model.serve import ServedModel
 from agentguard._predictor.profiles import SUMMARISED_RUNS, Profile
 from agentguard._predictor.statistics import LEAST_SCORED, MOST_TASKS, Statistics
 
@@ -35,7 +35,7 @@ class Predictor:
     def __init__(self) -> None:
         self._statistics = Statistics()
         self._examples: deque[Example] = deque(maxlen=TRAINING_RUNS)
-        self._model: Model | None = None
+        self._model: ServedModel | None = None
         # Stored attempts that were still running when the latest one started, earliest end first.
         self._overlapping: list[tuple[float, int, Call, float, str, float, bool]] = []
         self._learned = 0
@@ -149,9 +149,9 @@ class Predictor:
         seconds = _checked_result("seconds", seconds, outcome)
         if self._overlapping:
             self._settle(inf)
-        if others and (task := self._statistics.task(estimate._call.task)).profile.cell.count >= SUMMARISED_RUNS:
+        if others and (task := self._statistics.task(estimate.call.task)).profile.cell.count >= SUMMARISED_RUNS:
             self._statistics.count_unlearned(task, checks.count("others", others))
-        self._record(estimate._call, seconds, outcome, estimate.timeout, True)
+        self._record(estimate.call, seconds, outcome, estimate.timeout, True)
 
     def learn(self, row: HistoryRow) -> None:
         """Take in ``row``, a stored or imported attempt. Give the rows oldest first."""
@@ -231,12 +231,12 @@ class Predictor:
         if not model.acceptable:
             return False
         self._settle(inf)
-        statistics, old, new = self._statistics, self._model, model._model
+        statistics, old, new = self._statistics, self._model, model.model
         # Scores describe the tier that made them. One model's hold for the next, but a profile's do not.
         if old is None:
-            statistics.pool.scores = Scores(POOL_RUNS, *model._scores[None])
+            statistics.pool.scores = Scores(POOL_RUNS, *model.scores[None])
         for name in sorted(new.tasks if old is None else new.tasks - old.tasks):
-            statistics.task(name).scores = Scores(TASK_RUNS, *model._scores[name])
+            statistics.task(name).scores = Scores(TASK_RUNS, *model.scores[name])
         if old is not None:
             for name in (old.tasks - new.tasks) & statistics.tasks.keys():
                 statistics.tasks[name].scores = Scores(TASK_RUNS)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from math import exp, frexp, inf, ldexp, log, sqrt
 from statistics import fmean
 
-from agentguard._predictor.window import Window
+from agentguard._predictor.window import SortedWindow
 
 # Roughly how many runs each running average remembers.
 _PACE_MEMORY = 8
@@ -97,7 +97,7 @@ class Cell:
         return log(max(self.durations)) + 20 / (10 + self.count)
 
     def summary(self, task: str, sizes: int | None, tenant: str | None) -> Profile:
-        recent = Window(SUMMARISED_RUNS, self.durations.tolist())
+        recent = SortedWindow(SUMMARISED_RUNS, self.durations.tolist())
         bounds = None if sizes is None else (ldexp(0.5, sizes), 2 * ldexp(0.5, sizes))
         mean = fmean(recent.ring)
         spread = sqrt(fmean((seconds - mean) ** 2 for seconds in recent.ring))
@@ -163,7 +163,7 @@ class TaskProfile:
     def __init__(self) -> None:
         self.cell = Cell()
         self.trend = SizeTrend()
-        self.levels = Window(500)
+        self.levels = SortedWindow(500)
         self.median = self.p90 = self.top = 0.0
         self.error = self.plain_error = 0.0
 

@@ -63,7 +63,7 @@ def mean_of(estimate: "Estimate") -> float:
 
 
 @dataclass(eq=False)
-class Duration:
+class PartDuration:
     """The distribution of one part's seconds."""
 
     task: str
@@ -73,11 +73,11 @@ class Duration:
     """How many stand behind it."""
 
     @classmethod
-    def of(cls, task: str, estimate: "Estimate") -> "Duration":
+    def of(cls, task: str, estimate: "Estimate") -> "PartDuration":
         return cls(task, mean_of(estimate), estimate.quantile, estimate.count)
 
     @classmethod
-    def about(cls, task: str, seconds: float, spread: float = GUESS_SPREAD) -> "Duration":
+    def about(cls, task: str, seconds: float, spread: float = GUESS_SPREAD) -> "PartDuration":
         return cls(task, seconds, lambda share: seconds * exp(spread * _NORMAL.inv_cdf(share)))
 
     @functools.cached_property
@@ -100,21 +100,23 @@ class Duration:
 
         return float(np.interp(log(max(seconds, _TINY)), self.logs, _SCORES))
 
-    def after(self, elapsed: float) -> "Duration":
+    def after(self, elapsed: float) -> "PartDuration":
         """What is left of the runs that take at least ``elapsed``."""
         if elapsed <= self.quantile(_SHARES[0]):
-            return Duration(self.task, self.mean - elapsed, lambda share: max(0.0, self.quantile(share) - elapsed))
+            return PartDuration(self.task, self.mean - elapsed, lambda share: max(0.0, self.quantile(share) - elapsed))
         passed = _NORMAL.cdf(self.score(elapsed))
         if passed > 0.995:
-            return Duration.about(self.task, elapsed / 4, 1.25)  # Beyond experience: the time so far is the only guide.
+            return PartDuration.about(
+                self.task, elapsed / 4, 1.25
+            )  # Beyond experience: the time so far is the only guide.
 
         def quantile(share: float) -> float:
             return max(0.0, self.quantile(passed + (1 - passed) * share) - elapsed)
 
-        return Duration(self.task, quantile(0.5), quantile)
+        return PartDuration(self.task, quantile(0.5), quantile)
 
 
-def promise_alone(duration: Duration, remaining: float, delay: float = 0.0) -> Promise:
+def promise_alone(duration: PartDuration, remaining: float, delay: float = 0.0) -> Promise:
     """For one part that starts after ``delay``."""
     low, high = 0.0, 1.0
     for _ in range(12):
@@ -124,7 +126,9 @@ def promise_alone(duration: Duration, remaining: float, delay: float = 0.0) -> P
     return Promise(expected, p5, p95, 1.0 if high == 1 else low, remaining)
 
 
-def promise_row(sample: Sequence[Duration], count: int, slots: int, remaining: float, delay: float = 0.0) -> Promise:
+def promise_row(
+    sample: Sequence[PartDuration], count: int, slots: int, remaining: float, delay: float = 0.0
+) -> Promise:
     """For ``count`` independent parts, taken in order, of which ``sample`` is all or an even selection."""
     if not count:
         return Promise(0.0, 0.0, 0.0, 1.0, remaining)
@@ -151,7 +155,7 @@ class OptionalPart:
 
 
 def promise_graph(
-    parts: Sequence[Duration],
+    parts: Sequence[PartDuration],
     dependents: Sequence[Sequence[int]],
     slots: int,
     remaining: float,
@@ -197,7 +201,7 @@ def promise_graph(
     return _summed_up(finishes, remaining)
 
 
-def _draw(parts: Sequence[Duration], seen: Sequence[float], effort: int) -> list[list[float]]:
+def _draw(parts: Sequence[PartDuration], seen: Sequence[float], effort: int) -> list[list[float]]:
     """Seconds for each play and part. The seed is fixed, so that the same question gets the same answer."""
     import numpy as np
 

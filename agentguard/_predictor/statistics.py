@@ -16,7 +16,7 @@ from agentguard._predictor.censoring import (
     suspicion_of_hangs,
 )
 from agentguard._predictor.inputs import MISSING, PACKED_INPUTS, Call, Example
-from agentguard._predictor.model.serve import Model
+from agentguard._predictor.model.serve import ServedModel
 from agentguard._predictor.profiles import Cell, TaskProfile, size_class
 
 MOST_TASKS = 4096
@@ -78,7 +78,7 @@ class Statistics:
             self.tasks.move_to_end(name)
         return task
 
-    def predict(self, call: Call, task: TaskStatistics, model: Model | None) -> None:
+    def predict(self, call: Call, task: TaskStatistics, model: ServedModel | None) -> None:
         """Fill in what is expected of ``call``, if any run of its task has finished."""
         name, tenant, size, at, profile = call.task, call.tenant, call.size, call.at, task.profile
         own, find, pool = profile.cell, self.cells.get, self.pool

@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable
 
 
-class Window:
+class SortedWindow:
     __slots__ = ("added", "capacity", "ordered", "ring")
 
     def __init__(self, capacity: int, values: Iterable[float] = ()) -> None:

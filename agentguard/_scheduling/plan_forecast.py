@@ -10,7 +10,7 @@ from typing import Literal
 
 from agentguard._budgets.scope import Scope, work_inside
 from agentguard._learning import live
-from agentguard._predictor.simulation import Duration, OptionalPart, Promise, promise_graph
+from agentguard._predictor.simulation import OptionalPart, PartDuration, Promise, promise_graph
 from agentguard._scheduling.plan_nodes import NodeCall
 from agentguard._steps.admission import describe
 from agentguard._steps.decorator import spec_of
@@ -26,7 +26,7 @@ KEPT_BACK = 1.25
 class NodeRun:
     """One node in one run of a plan."""
 
-    duration: Duration | None = None
+    duration: PartDuration | None = None
     source: str | None = None
     seconds = 0.0
     """What it is planned with: its predicted mean, or a guess."""
@@ -142,7 +142,7 @@ class PlanForecast:
         jobs.sort(key=lambda job: job.started is None)
         parts = []
         for job in jobs:
-            duration = Duration.about("", 0.0) if job.call.finished_before else job.duration
+            duration = PartDuration.about("", 0.0) if job.call.finished_before else job.duration
             if duration is None:
                 return None
             since = job.working_since
@@ -182,7 +182,7 @@ def _predict(job: NodeRun, outer: Scope | None, has_function_to_itself: bool) ->
     for work in sources:
         estimate = live.forecast(work)
         if estimate is not None and (work is own or estimate.source != "default" or node.expected is None):
-            job.duration, job.source = Duration.of(work.task, estimate), "history"
+            job.duration, job.source = PartDuration.of(work.task, estimate), "history"
             return
     if node.expected is not None:
-        job.duration, job.source = Duration.about(task, node.expected), "expected"
+        job.duration, job.source = PartDuration.about(task, node.expected), "expected"

@@ -10,7 +10,7 @@ from agentguard._budgets.api import remaining
 from agentguard._budgets.handle import Budget, scope_of
 from agentguard._budgets.scope import current_scope
 from agentguard._learning import live
-from agentguard._predictor.simulation import Duration, Promise, promise_alone
+from agentguard._predictor.simulation import PartDuration, Promise, promise_alone
 from agentguard._steps.decorator import spec_of
 from agentguard._steps.options import Spec
 from agentguard._steps.scan_forecast import ScanForecast, backlog_of, time_for, work_of, work_running_in
@@ -44,7 +44,7 @@ async def promise(step: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) 
     if estimate is None:
         return None
     left, wait = time_for(spec.reserve) if spec.has_margin else remaining(), backlog_of(spec.pool, spec.priority)
-    return promise_alone(Duration.of(work.task, estimate), min(left, wait + spec.timeout), wait)
+    return promise_alone(PartDuration.of(work.task, estimate), min(left, wait + spec.timeout), wait)
 
 
 async def promise_scan(
@@ -93,8 +93,8 @@ def current_promise(budget: Budget | None = None) -> Promise | None:
     if (eta := scope.eta) is not None:
         typical = eta.expected or eta.high / 4
         spread = log(eta.high / typical) / _Z95 if eta.high > typical else 0.0
-        chance = promise_alone(Duration.about("", typical, spread), scope.remaining).chance
+        chance = promise_alone(PartDuration.about("", typical, spread), scope.remaining).chance
         return Promise(eta.expected, eta.low, eta.high, chance, scope.remaining)
     if (work := work_running_in(scope)) is None or (estimate := live.forecast(work)) is None:
         return None
-    return promise_alone(Duration.of(work.task, estimate).after(scope.elapsed), scope.remaining)
+    return promise_alone(PartDuration.of(work.task, estimate).after(scope.elapsed), scope.remaining)

@@ -11,7 +11,7 @@ from agentguard._budgets.api import remaining
 from agentguard._budgets.protocols import Slots, Work
 from agentguard._budgets.scope import Scope, current_scope, join_path, work_inside
 from agentguard._learning import live
-from agentguard._predictor.simulation import MOST_PLAYED, Duration, Promise, promise_row
+from agentguard._predictor.simulation import MOST_PLAYED, PartDuration, Promise, promise_row
 from agentguard._steps.admission import HOPELESS, UNLIKELY, describe
 from agentguard._steps.attempt import Attempt
 from agentguard._steps.decorator import spec_of
@@ -52,11 +52,11 @@ def _as_called(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
     """What reaches the step itself, past any partial and with the receiver of a method."""
     while isinstance(step, functools.partial):
         step, args, kwargs = step.func, (*step.args, *args), {**step.keywords, **kwargs}
-    spec, bound = step._agentguard_step
+    spec, bound = step._agentguard_step  # The mark that the decorator leaves on a function.
     return spec, (*bound, step.__self__, *args) if inspect.ismethod(step) else (*bound, *args), kwargs
 
 
-def work_of(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Scope | None) -> Work:
+def work_of(step: object, args: tuple[object, ...], kwargs: dict[str, object], outer: Scope | None) -> Work:
     return describe(*_as_called(step, args, kwargs), outer)
 
 
@@ -74,7 +74,7 @@ def backlog_of(pool: Slots | None, priority: int) -> float:
 class ScanForecast:
     """The promises of one scan of a step over ``total`` items."""
 
-    def __init__(self, step: Any, items: object, total: int, concurrency: int, reserve: float | None) -> None:
+    def __init__(self, step: object, items: object, total: int, concurrency: int, reserve: float | None) -> None:
         spec = spec_of(step)
         assert spec is not None
         self._step, self._spec, self._total, self._outer = step, spec, total, current_scope()
@@ -102,7 +102,7 @@ class ScanForecast:
     def _left(self) -> float:
         return inf if self._outer is None else max(0.0, self._outer.remaining - self._reserve)
 
-    def _to_do(self, ended: int) -> tuple[list[Duration], int] | None:
+    def _to_do(self, ended: int) -> tuple[list[PartDuration], int] | None:
         """How many items there are from place ``ended`` on, after the durations of an even selection of them."""
         spec = self._spec
         count = self._total - ended - sum(place >= ended for place in self.saved)
@@ -116,7 +116,7 @@ class ScanForecast:
         for work in works:
             if (estimate := live.forecast(work)) is None:
                 return None
-            sample.append(Duration.of(spec.name, estimate))
+            sample.append(PartDuration.of(spec.name, estimate))
         return sample, count
 
     def promise(self, ended: int = 0, *, only_if_tight: bool = False) -> Promise | None:
@@ -148,6 +148,3 @@ class ScanForecast:
                 on_promise(promise)
 
         return progressed
-
-
-ScanOutlook = ScanForecast

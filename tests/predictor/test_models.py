@@ -4,11 +4,12 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import onnx
 import pytest
 
-from agentguard import ModelError, Predictor
+from agentguard import ModelError, Predictor, learned
 from agentguard._predictor.model import file as model_file
 from agentguard._predictor.model import train
 from agentguard.prediction.history.rows import HistoryRow
@@ -208,3 +209,13 @@ print(psutil.Process().num_threads() - threads)
     environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment, check=True)
     assert done.stdout.split() == ["model", "1", "0"]
+
+
+def test_a_model_file_of_release_0_1_0_predicts_as_it_did_and_goes_on_learning():
+    predictor = Predictor.load(Path(__file__).with_name("fixtures") / "model-0.1.0.onnx")
+    estimate = predictor.estimate("scan", learned(300), tenant="a", features={"n": 5}, at=1.7e9)
+    assert (estimate.source, estimate.timeout, estimate.p50) == (
+        "model", pytest.approx(20.512, abs=0.01), pytest.approx(12.426, abs=0.01),
+    )  # fmt: skip
+    predictor.observe(estimate, 0.1, "error")
+    assert predictor.profiles()[0].count == 401

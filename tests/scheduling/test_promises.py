@@ -7,12 +7,12 @@ import anyio
 import pytest
 
 import agentguard as ag
-from agentguard._predictor.simulation import Duration, promise_alone, promise_graph, promise_row
+from agentguard._predictor.simulation import PartDuration, promise_alone, promise_graph, promise_row
 from agentguard.scheduling import Plan, Pool, current_promise, promise, promise_scan
 from tests.scheduling.helpers import nap, plan_of
 from tests.support import kinds, run_script, virtual
 
-TEN = Duration.about("ten", 10, 0.5)
+TEN = PartDuration.about("ten", 10, 0.5)
 
 
 async def trained(seconds=10, **options):
@@ -219,7 +219,7 @@ async def test_a_plan_warns_and_is_refused_only_on_request(events, refuse, start
 
 def test_a_rare_long_run_counts_as_far_as_history_bears_it_out():
     def total(runs):
-        spiky = Duration("spiky", 1, lambda share: 100 if share > 0.99 else 1, runs)
+        spiky = PartDuration("spiky", 1, lambda share: 100 if share > 0.99 else 1, runs)
         return promise_row([spiky], 1000, 1, math.inf).p95
 
     assert total(20) == pytest.approx(1000) and total(2000) > 2000

@@ -45,7 +45,7 @@ _FAR_RUNS = 0.5
 
 
 @dataclass(slots=True)
-class Head:
+class TreeHead:
     """One output: ``base`` plus ``factor`` times the sum of the trees."""
 
     booster: lightgbm.Booster
@@ -62,7 +62,7 @@ def binned(matrix: Matrix) -> lightgbm.Dataset:
     return lightgbm.Dataset(matrix, params=_TREES, reference=lightgbm.Dataset(padded, params=_TREES)).construct()
 
 
-def boost_median(data: lightgbm.Dataset, target: Vector) -> Head:
+def boost_median(data: lightgbm.Dataset, target: Vector) -> TreeHead:
     """Minimise a smoothed absolute error."""
     low, base, high = np.quantile(target, (0.25, 0.5, 0.75))
     smoothing = 0.2 * max(high - low, 0.02)
@@ -73,10 +73,10 @@ def boost_median(data: lightgbm.Dataset, target: Vector) -> Head:
         # Far from its run the loss is flat, and the constant keeps steps there from being vast.
         return 0.5 - above, (above * (1 - above) + 0.25) / 2
 
-    return Head(lightgbm.train({**_TREES, **_MEDIAN, "objective": slopes}, data), float(base), float(smoothing))
+    return TreeHead(lightgbm.train({**_TREES, **_MEDIAN, "objective": slopes}, data), float(base), float(smoothing))
 
 
-def boost_tail(data: lightgbm.Dataset, target: Vector, scale: Vector, least: Vector) -> Head:
+def boost_tail(data: lightgbm.Dataset, target: Vector, scale: Vector, least: Vector) -> TreeHead:
     """Move a high level to where it saves most waiting for the same number of kills.
 
     Runs near the level count for more than in a quantile loss, since a small move decides their fate. Where ``least``
@@ -95,7 +95,7 @@ def boost_tail(data: lightgbm.Dataset, target: Vector, scale: Vector, least: Vec
         saving *= waiting.sum() / max(saving.sum(), 1e-300)
         return waiting - saving, (waiting + saving) / (2 * smoothing) + 1e-3
 
-    return Head(lightgbm.train({**_TREES, **_TAIL, "objective": slopes}, data), float(base), 1.0)
+    return TreeHead(lightgbm.train({**_TREES, **_TAIL, "objective": slopes}, data), float(base), 1.0)
 
 
 def _sigmoid(x: Vector) -> Vector:

@@ -8,7 +8,7 @@ from statistics import fmean
 from agentguard._base.extras import needs_extra
 from agentguard._predictor.calibration import HIGH_QUANTILE
 from agentguard._predictor.inputs import Example
-from agentguard._predictor.model.serve import CarriedScores, Model
+from agentguard._predictor.model.serve import CarriedScores, ServedModel
 
 LEAST_TO_TRAIN = 200
 _LEAST_JUDGED, _MOST_JUDGED = 50, 2000
@@ -22,8 +22,8 @@ class Candidate:
     trained_at: float
     acceptable: bool
     """False if it did clearly worse on recent runs than what was serving."""
-    _model: Model = field(repr=False)
-    _scores: CarriedScores = field(repr=False)
+    model: ServedModel = field(repr=False)
+    scores: CarriedScores = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class Snapshot:
     """Recent runs, detached from their predictor. Its methods are slow, and safe in any thread."""
 
     _examples: Sequence[Example] = field(repr=False)
-    _serving: Model | None = field(repr=False)
+    _serving: ServedModel | None = field(repr=False)
 
     @property
     def trainable(self) -> bool:
@@ -55,7 +55,7 @@ class Snapshot:
         """Open and score what ``model_bytes()`` gave in another process. Raises ``ModelError`` if it is unusable."""
         if not isinstance(data, bytes):
             raise TypeError(f"a model must be a Candidate or bytes, not {type(data).__name__}")
-        model = Model(data)
+        model = ServedModel(data)
         judged = self._unseen_by_serving()
         if len(judged) < _LEAST_JUDGED:
             judged = list(range(len(self._examples)))[-_MOST_JUDGED:]
@@ -67,7 +67,7 @@ class Snapshot:
         newer = [index for index, run in enumerate(self._examples) if serving is None or run.at > serving.data_until]
         return newer[-_MOST_JUDGED:]
 
-    def _corrections(self, model: Model | None, chosen: list[int]) -> list[float]:
+    def _corrections(self, model: ServedModel | None, chosen: list[int]) -> list[float]:
         runs = [self._examples[index] for index in chosen]
         return [0.0] * len(runs) if model is None else model.high_corrections(runs)
 

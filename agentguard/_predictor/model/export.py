@@ -12,16 +12,16 @@ from agentguard._base.errors import ModelError
 from agentguard._predictor.calibration import AllTasks, Scores
 from agentguard._predictor.censoring import Cuts, RetriedCuts, TimeoutRate
 from agentguard._predictor.model import file as model_file
-from agentguard._predictor.model.serve import Model
+from agentguard._predictor.model.serve import ServedModel
 from agentguard._predictor.profiles import Cell, SizeTrend, TaskProfile
 from agentguard._predictor.statistics import Statistics, TaskStatistics
-from agentguard._predictor.window import Window
+from agentguard._predictor.window import SortedWindow
 
 # Only these can be named by a file, each by its name in format 1.
 _RECORDS: dict[str, Any] = {
     "Cell": Cell, "Cuts": Cuts, "Knowledge": Statistics, "Pool": AllTasks, "Retries": RetriedCuts, "Scores": Scores,
     "SizeTrend": SizeTrend, "Task": TaskStatistics, "TaskProfile": TaskProfile, "TimeoutRate": TimeoutRate,
-    "Window": Window,
+    "Window": SortedWindow,
 }  # fmt: skip
 _NAMES = {record: name for name, record in _RECORDS.items()}
 _OPTIONAL_SLOTS = {"errors": 0}
@@ -29,7 +29,7 @@ _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict}
 _START = '{"agentguard.profiles.format":'
 
 
-def write(path: str | os.PathLike[str], statistics: Statistics, model: Model | None) -> None:
+def write(path: str | os.PathLike[str], statistics: Statistics, model: ServedModel | None) -> None:
     graph = model_file.EMPTY_GRAPH if model is None else model_file.unseal(model.data)
     state = {"graph_bytes": 0 if model is None else len(graph), "knowledge": _lower(statistics)}
     text = f"{_START}{model_file.FORMAT},{json.dumps(state, separators=(',', ':'))[1:]}"
@@ -45,7 +45,7 @@ def write(path: str | os.PathLike[str], statistics: Statistics, model: Model | N
         draft.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Statistics, Model | None]:
+def read(path: str | os.PathLike[str]) -> tuple[Statistics, ServedModel | None]:
     if os.path.getsize(path) > model_file.LARGEST_FILE:
         raise ModelError("the file is larger than any agentguard model")
     body = model_file.unseal(Path(path).read_bytes())
@@ -61,7 +61,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Statistics, Model | None]:
             raise TypeError(type(statistics).__name__)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise ModelError(f"its profiles do not match this version of agentguard: {error!r}") from error
-    return statistics, Model(model_file.seal(graph)) if graph else None
+    return statistics, ServedModel(model_file.seal(graph)) if graph else None
 
 
 def _lower(value: Any) -> Any:

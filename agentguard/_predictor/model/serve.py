@@ -55,7 +55,7 @@ class Schema:
         return np.hstack([built_in.reshape(-1, len(INPUTS)).clip(MISSING), further.reshape(-1, self.width)])
 
 
-class Model:
+class ServedModel:
     def __init__(self, data: bytes) -> None:
         unseal(data)
         self.data = data

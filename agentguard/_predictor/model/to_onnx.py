@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from agentguard._predictor.model.boosting import Head
+from agentguard._predictor.model.boosting import TreeHead
 
 IR_VERSION, OPSET = 8, 13
 
 
-def to_onnx(heads: Sequence[Head], width: int) -> bytes:
+def to_onnx(heads: Sequence[TreeHead], width: int) -> bytes:
     columns: defaultdict[str, list[Any]] = defaultdict(list)
     trees = [(output, tree) for output, head in enumerate(heads) for tree in head.booster.dump_model()["tree_info"]]
     for number, (output, tree) in enumerate(trees):

@@ -11,9 +11,9 @@ import numpy as np
 from agentguard._base.errors import ModelError
 from agentguard._predictor.calibration import FLOORED_SCORE, HIGH_QUANTILE, POOL_RUNS, TASK_RUNS, width_of
 from agentguard._predictor.inputs import CENTRE_INPUT, INPUTS, MOST_FEATURES, Example
-from agentguard._predictor.model.boosting import Head, Vector, best_share, binned, boost_median, boost_tail
+from agentguard._predictor.model.boosting import TreeHead, Vector, best_share, binned, boost_median, boost_tail
 from agentguard._predictor.model.file import FORMAT, MODEL_ENTRY, entry, seal
-from agentguard._predictor.model.serve import Model, Schema
+from agentguard._predictor.model.serve import Schema, ServedModel
 from agentguard._predictor.model.to_onnx import to_onnx
 
 _FOLDS = 3
@@ -32,13 +32,13 @@ class _Fit:
         self.matrix = self.schema.matrix(examples)
         self._data = binned(np.delete(self.matrix, self.left_out, axis=0))
 
-    def boost(self, how: Callable[..., Head], columns: Sequence[Vector]) -> Head:
+    def boost(self, how: Callable[..., TreeHead], columns: Sequence[Vector]) -> TreeHead:
         return how(self._data, *(np.delete(column, self.left_out) for column in columns))
 
 
 def _head(
-    whole: _Fit, folds: list[_Fit], quantile: float, how: Callable[..., Head], *columns: Vector
-) -> tuple[Head, Vector]:
+    whole: _Fit, folds: list[_Fit], quantile: float, how: Callable[..., TreeHead], *columns: Vector
+) -> tuple[TreeHead, Vector]:
     """A head, scaled down to what held-out runs bear out, and its held-out prediction for each run."""
     head = whole.boost(how, columns)
     moves = np.concatenate([fold.boost(how, columns).predict(fold.matrix[fold.left_out]) for fold in folds])
@@ -48,7 +48,7 @@ def _head(
     return head, head.base + trust * moves
 
 
-def train(examples: Sequence[Example]) -> tuple[Model, list[float]]:
+def train(examples: Sequence[Example]) -> tuple[ServedModel, list[float]]:
     """Return the model, and for each run the high correction of a like model that was trained without it."""
     edges = [len(examples) * fold // _FOLDS for fold in range(_FOLDS + 1)]
     whole, folds = _Fit(examples, 0, 0), [_Fit(examples, *span) for span in pairwise(edges)]
@@ -77,7 +77,7 @@ def train(examples: Sequence[Example]) -> tuple[Model, list[float]]:
         "strings": schema.strings,
         "scores": _scores(examples, np.column_stack([centres, highs]).tolist()),
     }
-    model = Model(seal(to_onnx(heads, matrix.shape[1]) + entry(MODEL_ENTRY, json.dumps(about))))
+    model = ServedModel(seal(to_onnx(heads, matrix.shape[1]) + entry(MODEL_ENTRY, json.dumps(about))))
     sample = matrix[-1000:]
     if not np.allclose(model.outputs(sample), np.column_stack([head.predict(sample) for head in heads]), atol=1e-3):
         raise ModelError("the ONNX model does not give the predictions of the model that it was converted from")
