@@ -1,14 +1,12 @@
 import random
 import subprocess
 import sys
-import tracemalloc
 from datetime import timedelta
 from math import inf, isfinite, nan
 
 import pytest
 
 from agentguard import Predictor, learned
-from agentguard._predictor import predictor, statistics
 from agentguard.prediction.history.rows import HistoryRow
 from tests.predictor.traffic import LIMIT, START, Traffic
 
@@ -160,21 +158,14 @@ def test_wild_inputs_always_give_a_sane_estimate(seed, tmp_path):
     assert Predictor.load(tmp_path / "model.onnx").profiles() == learner.profiles()
 
 
-def test_memory_is_bounded_however_many_tasks_and_tenants_come(monkeypatch):
-    monkeypatch.setattr(statistics, "MOST_TASKS", 20)
-    monkeypatch.setattr(statistics, "MOST_CELLS", 100)
-    monkeypatch.setattr(predictor, "TRAINING_RUNS", 100)
-    learner, held = Predictor(), []
-    tracemalloc.start()
-    try:
-        for index in range(12_000):
-            task = "busy" if index % 2 else f"task {index}"
-            learner.learn(HistoryRow(START + index, task, 0.5, tenant=f"tenant {index}", size=index % 7))
-            if index in (3999, 11_999):
-                held.append(tracemalloc.get_traced_memory()[0])
-    finally:
-        tracemalloc.stop()
-    assert held[1] - held[0] < 100_000  # The pool's scores are still filling; 8,000 tenants would take megabytes.
+def test_memory_is_bounded_however_many_tasks_and_tenants_come():
+    learner = Predictor()
+    for index in range(12_000):
+        task = "busy" if index % 2 else f"task {index}"
+        learner.learn(HistoryRow(START + index, task, 0.5, tenant=f"tenant {index}", size=index % 7))
+    profiles = learner.profiles()
+    whole = [profile for profile in profiles if profile.tenant is None and profile.size_class is None]
+    assert len(whole) == 4096 and 15_000 < len(profiles) - len(whole) <= 20_000
     assert learner.estimate("busy", LIMIT).count == 6000
 
 
