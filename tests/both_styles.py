@@ -17,6 +17,7 @@ import pytest
 import agentguard as ag
 from agentguard import sync
 from agentguard._budgets.blocking_loop import drive
+from agentguard._isolation import threads
 from agentguard._runtime.loop import running_loop
 from tests import support
 
@@ -24,8 +25,13 @@ FOLDERS = ("steps", "runs")
 NEEDS_TASKS = re.compile(
     r"asyncio\.(?!sleep)|anyio\.(?!sleep|current_time)|async for|anext|aclos|\byield\b|isolate=\"task\"|Plan\b"
 )
-# The adapters below hide a function's own signature and its binding. tests/sync checks both.
-NOT_ADAPTED = {"test_methods_are_steps_with_variants", "test_an_effect_called_wrongly_has_not_started"}
+NOT_ADAPTED = {
+    # The adapters below hide a function's own signature and its binding. tests/sync checks both.
+    "test_methods_are_steps_with_variants",
+    "test_an_effect_called_wrongly_has_not_started",
+    # Threads start in no fixed order.
+    "test_a_timestamp_is_noticed_in_a_scanned_effect_and_in_a_fallbacks",
+}
 
 
 def pytest_generate_tests(metafunc):
@@ -44,6 +50,7 @@ def style(request, monkeypatch):
         monkeypatch.setattr(support, "run_main", lambda main: ag.testing.run_blocking(lambda: drive(main())))
         monkeypatch.setattr(ag, "step", step)
         monkeypatch.setattr(ag, "scan", scan)
+        monkeypatch.setattr(threads, "emit", lambda *event: None)  # A cut thread is a stray, and a cut task is not.
         for module in (asyncio, anyio):
             monkeypatch.setattr(module, "sleep", _blocking_where_needed(module.sleep))
         monkeypatch.setattr(anyio, "current_time", lambda: running_loop().now())

@@ -5,6 +5,8 @@ import signal
 
 import pytest
 
+pytest_plugins = ["tests.both_styles"]
+
 # Set before any of these packages is imported: otherwise they call out.
 os.environ.update(
     PYDANTIC_AI_NO_VERSION_CHECK="1",

@@ -24,7 +24,7 @@ class _JumpingSelector(selectors.DefaultSelector):
         self._busy_turns = 0
         self._spinner: asyncio.Task[Any] | None = None
         self.now = 0.0
-        self._waited = self._crept_at = 0.0
+        self._waited = self._owed = self._crept_at = 0.0
         self.holds: dict[object, float] = {}
         """Real work under way, and the real time at which we stop waiting for it."""
         self.freezes: dict[object, float] = {}
@@ -54,23 +54,25 @@ class _JumpingSelector(selectors.DefaultSelector):
             if due != inf and held <= 0 and frozen <= 0 and len(wakes) == len(self.dozing):
                 ready = super().select(0)
                 if not ready:
-                    self.now, self._waited = due, 0.0
+                    self.now, self._waited, self._owed = due, 0.0, 0.0
                 return ready
         if due == inf:
             return super().select(None)
         return self._wait_in_real_time(due, held, frozen)
 
     def _wait_in_real_time(self, due: float, held: float, frozen: float) -> list[tuple[selectors.SelectorKey, int]]:
-        started = time.monotonic()
-        ready = super().select(max(_CREEP, frozen if frozen > 0 else min(due - self.now - self._waited, held)))
-        if held > 0 >= frozen:
-            # Work that keeps waking us, such as a trickling response, must still use up its budget.
-            waited = self._waited + time.monotonic() - started
-            if self.now + waited >= due:
-                self.now, self._waited = due, 0.0
-            else:
-                ticks, self._waited = divmod(waited, _TICK)
-                self.now += ticks * _TICK
+        """Real work is charged in whole ticks, so that work which is quick takes no time however near a timer is."""
+        counts = held > 0 >= frozen
+        if counts and self._owed:
+            ready = super().select(0)
+        else:
+            started = time.monotonic()
+            ready = super().select(max(_CREEP, frozen if frozen > 0 else min(_TICK - self._waited, held)))
+            if counts:
+                ticks, self._waited = divmod(self._waited + time.monotonic() - started, _TICK)
+                self._owed += ticks * _TICK
+        if counts:
+            self.now, self._owed = min(due, self.now + self._owed), max(0.0, self.now + self._owed - due)
         return ready
 
     def _creep_if_spinning(self) -> None:

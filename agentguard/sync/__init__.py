@@ -62,6 +62,7 @@ if TYPE_CHECKING:
         stores as stores,
         testing as testing,
     )
+    from agentguard.sync import agents as agents, scheduling as scheduling
 else:
     __all__ = agentguard.__all__
 

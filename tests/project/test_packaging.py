@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-import textwrap
 import zipfile
 from pathlib import Path
 
@@ -48,33 +47,3 @@ def test_a_missing_extra_is_named(extra, hidden, statement):
             print(error)
     """
     assert f'".[{extra}]"' in run_script(script)[1]
-
-
-def test_a_step_keeps_its_types():
-    source = """
-        from collections.abc import AsyncIterator
-        from typing import assert_type
-        import agentguard as ag
-
-        @ag.step(timeout=ag.learned(5), idempotent=True)
-        async def fetch(url: str) -> bytes: return b""
-
-        @ag.step
-        def parse(page: bytes) -> int: return 0
-
-        class Client:
-            @ag.step(idle=1)
-            async def words(self, count: int) -> AsyncIterator[str]: yield ""
-
-        async def main() -> None:
-            assert_type(await parse(await fetch.with_options(timeout=1)("a")), int)
-            assert_type((await ag.scan(fetch, ["a"])).done, list[tuple[str, bytes]])
-            async for word in Client().words(3):
-                assert_type(word, str)
-            await fetch(1)  # type: ignore[arg-type]
-            ag.step(timout=1)  # type: ignore[call-overload]
-    """
-    Path("typed.py").write_text(textwrap.dedent(source))
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "typed.py"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout

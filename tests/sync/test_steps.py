@@ -308,3 +308,34 @@ def test_a_body_may_run_an_event_loop_of_its_own():
         return agentguard.remaining()
 
     assert 0 < ag.step(lambda: asyncio.run(inner()), isolate="inline", timeout=60)() <= 60
+
+
+def test_a_plan_runs_plain_nodes_and_steps():
+    plan = ag.scheduling.Plan("report")
+    plan.add("fetch", ag.step(lambda page: page * 2, idempotent=True), args=(4,), expected=1)
+    plan.add("write", lambda: f"got {plan.results['fetch']}", after="fetch", expected=2, idempotent=True)
+    assert plan.promise().expected == pytest.approx(3, rel=0.3)
+    assert plan.run().done == {"fetch": 8, "write": "got 8"}
+
+
+def test_an_own_loop_answers_on_time_and_resumes():
+    guard, asked, release = ag.agents.AgentGuard(tools={"hang": {"timeout": 0.05}}), [], threading.Event()
+
+    def ask(turn) -> str:
+        asked.append(turn.messages[-1]["content"])
+        return "answer"
+
+    @ag.step(isolate="inline")
+    def pay(cents: int) -> bool:
+        asked.append(cents)
+        return where() is threading.main_thread()
+
+    def agent():
+        with ag.resumable("agent"), ag.budget(600):
+            late = guard.call_tool("hang", lambda: release.wait(), {}, call_id="1")
+            paid = guard.call_tool("pay", pay, {"cents": 5}, call_id="2")
+            return late.reason, paid, guard.call_model(ask, [{"role": "user", "content": "question"}])
+
+    assert agent() == agent() == ("timeout", True, "answer")
+    assert len(asked) == 2 and asked[0] == 5 and asked[1].startswith("question")
+    release.set()
