@@ -1,7 +1,7 @@
 """What a budget has spent, and its caps. ``_spend`` holds and settles against these."""
 
 import itertools
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import floor, inf, isfinite
@@ -149,7 +149,7 @@ class Meter:
     """The agents and requests that share what is left."""
     holders: Counter[object]
     """The holds of each task and thread, which must not wait for their own."""
-    waiters: dict[object, Callable[[], object]]
+    waiters: OrderedDict[object, Callable[[], object]]
     book: SpendBook | None = None
     key = ""
 
@@ -162,7 +162,7 @@ class Meter:
         if self.limit == UNLIMITED and not around:
             return
         self.path, self.is_cap, self.number, self.book = path, True, next(_numbers), book
-        self.holders, self.waiters = Counter(), {}
+        self.holders, self.waiters = Counter(), OrderedDict()
         if book is not None:
             self.key, self.spent = book.open_cap(path)
         if share is not None:
@@ -184,7 +184,7 @@ class Meter:
         twin = Meter()
         twin.path, twin.limit, twin.is_cap, twin.number = self.path, self.limit, True, -abs(self.number)
         twin.spent, twin.held, twin.kept = self.spent, self.held, self.kept
-        twin.holds, twin.parties, twin.holders, twin.waiters = self.holds, self.parties, Counter(), {}
+        twin.holds, twin.parties, twin.holders, twin.waiters = self.holds, self.parties, Counter(), OrderedDict()
         return twin
 
 

@@ -16,6 +16,8 @@ T = TypeVar("T")
 LONGEST_WAIT = 600.0
 """The providers' SDKs give a request this long. A hold that is older belongs to a stream that nobody reads."""
 _RECHECK = 1.0
+_RECHECK_IN_LINE = 30.0
+"""Those behind the first are woken in turn. If all of a crowd looked every second, it would do nothing else."""
 _RECHECK_UPSTREAM = 0.02
 """Another process's settlements wake nobody here."""
 
@@ -70,7 +72,7 @@ class SpendClaim(Generic[T]):
                 woken = loop.flag()
                 if outcome := self._ask(partial(loop.call_soon, woken.set)):
                     return outcome[0]
-                await loop.wait(woken, min(give_up - loop.now(), self._recheck()))
+                await loop.wait(woken, min(give_up - loop.now(), self._recheck(loop.blocking)))
                 self._may_wait = loop.now() < give_up
         finally:
             self._join(-1)
@@ -83,8 +85,13 @@ class SpendClaim(Generic[T]):
             undo()
             raise
 
-    def _recheck(self) -> float:
-        return _RECHECK if self.tab.upstream is None else _RECHECK_UPSTREAM
+    def _recheck(self, is_blocking: bool) -> float:
+        if self.tab.upstream is not None:
+            return _RECHECK_UPSTREAM
+        with lock:
+            is_first = self._waiting_on is None or next(iter(self._waiting_on.waiters)) is self
+        # A blocked thread may be what stops the first in line from running.
+        return _RECHECK if is_first or is_blocking else _RECHECK_IN_LINE
 
     def _join(self, parties: int) -> None:
         with lock:
