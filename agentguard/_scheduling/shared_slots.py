@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import weakref
 from contextlib import closing, suppress
 from itertools import islice
 from math import inf
@@ -31,6 +32,8 @@ ALIVE_FOR = 0.2
 """Seconds for which another process of this machine is trusted to be alive, once it has been seen so."""
 EXIT_SECONDS = 0.5
 
+_all: "weakref.WeakSet[SharedSlots]" = weakref.WeakSet()
+
 
 class SharedSlots(LocalSlots):
     """Callers never touch the store. They ring the alarm, whose thread exchanges claims with it and then serves."""
@@ -54,6 +57,7 @@ class SharedSlots(LocalSlots):
         self._seen_alive: dict[str, float] = {}
         self._settled = threading.Event()
         self._settled.set()
+        _all.add(self)
 
     def take_at_once(self, ticket: Ticket) -> bool:
         return False
@@ -111,9 +115,9 @@ class SharedSlots(LocalSlots):
                 self._is_watching = True
                 start_thread("pool-watch", self._watch)
             is_waiting = self.waiting > 0
-        on_exit(ExitStage.WORKERS, self._finish)
+        on_exit(ExitStage.WORKERS, _finish_all)
         if is_waiting:
-            return min(RENEW_WAITING, state.next_change(now))
+            return min(RENEW_WAITING, state.next_change(claim, now))
         return RENEW_HOLDING if self._has_claim else inf
 
     def _claim(self) -> Claim:
@@ -188,7 +192,12 @@ class SharedSlots(LocalSlots):
                 f"processes give pool {self._name!r} different limits: the fewest slots count, and each one's rate"
             )
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         """Other machines would wait out the lease of a slot that was released just before the exit."""
         if self._has_claim and not any(self.using):
             self._settled.wait(EXIT_SECONDS)
+
+
+def _finish_all() -> None:
+    for slots in list(_all):
+        slots.finish()

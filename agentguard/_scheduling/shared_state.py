@@ -129,9 +129,14 @@ class SharedState:
             self.claims[me] = claim
         self.claims = dict(sorted(self.claims.items()))
 
-    def next_change(self, now: float) -> float:
-        """The seconds until time alone lets another call start."""
-        times = [self.closed_until, *(until for until, _ in self.starts)]
+    def _recent_starts(self) -> float:
+        return sum(count for _, count in self.starts) + sum(claim.starting for claim in self.claims.values())
+
+    def next_change(self, claim: Claim, now: float) -> float:
+        """The seconds until time alone lets another of a process's calls start."""
+        times = [self.closed_until]
+        if claim.rate and self._recent_starts() >= claim.rate[0]:
+            times += (until for until, _ in self.starts)
         return min((time - now for time in times if time > now), default=inf)
 
     def divide(self, me: str, now: float) -> Division:
@@ -149,7 +154,7 @@ class SharedState:
         claims, mine = self.claims.values(), waiting[me]
         free = min(claim.slots for claim in claims) - sum(claim.held for claim in claims)
         free_open = min(claim.open for claim in claims) - sum(claim.held_open for claim in claims)
-        starts = sum(count for _, count in self.starts) + sum(claim.starting for claim in claims)
+        starts = self._recent_starts()
 
         def rate_allows(claim: Claim) -> bool:
             return claim.rate is None or starts < claim.rate[0]

@@ -1,6 +1,7 @@
 """The worker's side: one message, from its arrival to its result."""
 
 import asyncio
+import inspect
 import logging
 import math
 import time
@@ -23,8 +24,10 @@ from agentguard_celery.messages import header
 from agentguard_celery.stops import Stops
 from agentguard_celery.worker_loop import Job, current_task
 
-LOCK_POLL = 0.1
+FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0
+"""The seconds after which a parked task looks at its run again."""
 STOP_POLL = 0.2
+DUPLICATE_WAIT = 0.5
 
 current_delivery: ContextVar["Delivery | None"] = ContextVar("agentguard_celery.delivery", default=None)
 
@@ -42,7 +45,9 @@ class Settings:
 class Delivery:
     """An ordinary call of a task, such as one by ``delay()``."""
 
-    waits_for_run = True
+    lock_wait = math.inf
+    """An earlier delivery may still be at work, or its worker died and its lease has yet to run out."""
+    run: ag.runs.Run
 
     def __init__(self, task: Any, run_id: str, sent_as: Any) -> None:
         """``sent_as`` is the request that carries the caller's deadline and trace."""
@@ -50,12 +55,11 @@ class Delivery:
         self.run_id = run_id
         self.settings: Settings = task.guard_settings
         self.started = False
-        self.finished = False
+        self._pause: float = header(sent_as, messages.PARKED) or 0.0
         left = deadlines.time_left(sent_as, self.settings.clock, self.settings.skew)
         self.budget = ag.budget(left, name=task.name)
-        # It is entered inside the run, which then remembers what earlier deliveries spent.
-        caps: dict[str, Any] = read_caps(header(sent_as, messages.CAPS))
-        self._spending = ag.budget(**caps)
+        self._caps: dict[str, Any] = read_caps(header(sent_as, messages.CAPS))
+        self.spending = ag.budget()
         self._trace = header(sent_as, messages.TRACE) or {}
 
     def serve(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -74,39 +78,63 @@ class Delivery:
 
     def run_body(self, body: Callable[[], Any]) -> Any:
         self.started, self.request = True, self.task.request
-        return self._wait(Job(lambda: self._within_limits(body)))
+        while True:
+            if not self._is_still_parked():
+                result = self._run_once(body)
+                if not self.run.parked:
+                    return result
+            self._come_back_later()
+
+    def _run_once(self, body: Callable[[], Any]) -> Any:
+        self.run = ag.resumable(
+            self.run_id,
+            store=self.settings.store,
+            lease=self.settings.lease,
+            wait=self.lock_wait,
+            # TMP retry=ag.runs.Retry(attempt=self.request.retries, refresh=True),
+        )
+        # Entered inside the run, which then remembers what earlier deliveries spent.
+        self.spending = ag.budget(**self._caps)
+        if inspect.iscoroutinefunction(self.task.guarded_function):
+            return self._wait(Job(lambda: self._run_async(body)))
+        with self._time_limit(), self.run, self.spending:
+            return body()
+
+    async def _run_async(self, body: Callable[[], Any]) -> Any:
+        with self._time_limit():
+            async with self.run, self.spending:
+                return await body()
 
     def _wait(self, job: Job[Any]) -> Any:
         return job.run()
 
-    async def _within_limits(self, body: Callable[[], Any]) -> Any:
-        # Also with no time limit: the delivery's budget was entered in another thread, and cancels nothing here.
+    @contextmanager
+    def _time_limit(self) -> Iterator[None]:
+        # Needed with no limit too: the delivery's budget was entered in another thread, and cancels nothing here.
         limit = ag.budget(deadlines.ahead_of_time_limit(self.task))
         try:
             with limit:
-                return await self._in_run(body)
+                yield
         except ag.BudgetExceeded as error:
             if limit.expired and not self.budget.expired:
                 raise TimeLimitExceeded(self.request.time_limit or self.task.time_limit) from error
             raise
 
-    async def _in_run(self, body: Callable[[], Any]) -> Any:
-        while True:
-            entered = False
-            try:
-                async with ag.resumable(self.run_id, store=self.settings.store, lease=self.settings.lease) as run:
-                    entered = True
-                    with self._spending:
-                        result = await body()
-                self.finished = run.finished
-                return result
-            except ag.RunLocked:
-                if entered:
-                    raise
-                if not self.waits_for_run:
-                    raise _Duplicate from None
-            # An earlier delivery is still at work, or its worker died and its lease has yet to run out.
-            await asyncio.sleep(LOCK_POLL)
+    def _is_still_parked(self) -> bool:
+        """Entering the run only to park again would lengthen its journal each time."""
+        return bool(self._pause) and ag.runs.inspect_run(self.run_id, store=self.settings.store).state == "waiting"
+
+    def _come_back_later(self) -> None:
+        """As ``retry()`` does, but it counts as none."""
+        self._pause = min(LONGEST_PAUSE, max(FIRST_PAUSE, 1.5 * self._pause))
+        if self.request.is_eager or self.request.called_directly:  # There is no message to send again.
+            time.sleep(min(FIRST_PAUSE, self.budget.remaining))
+            ag.check()
+            return
+        message = self.task.signature_from_request(self.request, countdown=self._pause)
+        message.options["headers"][messages.PARKED] = self._pause
+        message.apply_async()
+        raise Retry("its run is parked", when=self._pause, sig=message)
 
 
 class _Duplicate(Ignore):  # type: ignore[misc]
@@ -124,8 +152,8 @@ class RemoteDelivery(Delivery):
 
     def __init__(self, task: Any, run_id: str) -> None:
         super().__init__(task, run_id, task.request)
-        # A retry is sent while the try before it still holds the run.
-        self.waits_for_run = bool(self.request.retries)
+        if not self.request.retries:  # A retry is sent while the try before it still holds the run.
+            self.lock_wait = DUPLICATE_WAIT
         self._stops = Stops(open_store(self.settings.store))
         self._looked_at = -math.inf
         self._stopped = False
@@ -141,7 +169,7 @@ class RemoteDelivery(Delivery):
                     raise _Stopped
             on_heartbeat(self.budget, self._note_beat)
             request.agentguard_result = super().serve(call, args, kwargs)
-            return {"result": messages.pack(self.result, types), "final": self.finished, **self._news()}
+            return {"result": messages.pack(self.result, types), "final": self.run.finished, **self._news()}
         except _Duplicate:
             self._publish(request.id, None, messages.DUPLICATE)
             raise
@@ -165,6 +193,10 @@ class RemoteDelivery(Delivery):
         except asyncio.CancelledError:
             if self._stopped:
                 raise _Stopped from None
+            raise
+        except ag.RunLocked as error:
+            if error.run_id == self.run_id:
+                raise _Duplicate from None
             raise
         return self.result
 
@@ -194,7 +226,7 @@ class RemoteDelivery(Delivery):
 
     def _news(self) -> dict[str, Any]:
         done, total, partial = self._latest
-        news = {"beats": self._beats, "done": done, "total": total, "spent": spend_report(self._spending)}
+        news = {"beats": self._beats, "done": done, "total": total, "spent": spend_report(self.spending)}
         if partial is not NOTHING:
             with suppress(ag.CheckpointError):
                 news["partial"] = messages.pack(partial, self.task.guarded_types())

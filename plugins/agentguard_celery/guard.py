@@ -12,6 +12,8 @@ from celery import signals
 
 import agentguard as ag
 from agentguard.budgets import current_budget, lend_spend
+from agentguard.prediction import live
+from agentguard.steps import options_of
 from agentguard.stores import Store, open_store
 from agentguard.stores.codec import KnownTypes
 from agentguard.telemetry import flush_traces, trace_headers
@@ -69,7 +71,7 @@ class Guard:
             "takes_task": bool(options.get("bind")),
         }
         run = function
-        if inspect.iscoroutinefunction(function):
+        if inspect.iscoroutinefunction(function) or options_of(function) is not None:
             run = as_plain_function(function)
             # Safe only where finished work is remembered.
             members |= {name: True for name in _REDELIVERY if not _is_chosen(base, name)}
@@ -80,7 +82,7 @@ class Guard:
         """Make a step that runs ``task`` on a worker and returns its result.
 
         Args:
-            task: A step or an async function that was declared with ``@guard.task``.
+            task: An async function or an async step that was declared with ``@guard.task``.
 
         Returns:
             A step with the task's parameters. Await it, or give it to ``scan``.
@@ -89,7 +91,7 @@ class Guard:
             ValueError: If the app has no result backend.
         """
         if not inspect.iscoroutinefunction(getattr(task, "guarded_function", None)):
-            raise TypeError("remote() needs a step or an async function that was declared with @guard.task")
+            raise TypeError("remote() needs an async function or an async step that was declared with @guard.task")
         if task.name not in self._remotes:
             self._remotes[task.name] = remote_step(self.app.tasks[task.name], open_store(self._settings.store))
         return self._remotes[task.name]  # type: ignore[no-any-return]
@@ -136,4 +138,6 @@ def _warn_of_pool(sender: Any, **_: Any) -> None:
 
 
 def _flush(**_: Any) -> None:
+    """A prefork child ends without running exit hooks."""
+    live.flush()
     flush_traces()

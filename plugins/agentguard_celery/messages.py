@@ -11,6 +11,7 @@ TRACE = "agentguard_trace"
 RUN_ID = "agentguard_run"
 """The header that marks a call of ``guard.remote``, and names its run."""
 STOP_KEY = "agentguard_stop"
+PARKED = "agentguard_parked"
 CAPS = "agentguard_caps"
 
 BEATING = "AGENTGUARD_BEATING"

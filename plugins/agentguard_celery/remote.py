@@ -3,24 +3,21 @@
 import functools
 import inspect
 import logging
-import os
-import threading
 import uuid
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
 import anyio
 import anyio.to_thread
 from celery import states
 from celery.backends.base import DisabledBackend
-from celery.backends.rpc import RPCBackend
 
 import agentguard as ag
 from agentguard.budgets import NOTHING, lend_spend, mark_provisional
 from agentguard.steps import options_of
 from agentguard.stores import Store
 from agentguard_celery import messages
+from agentguard_celery.inbox import ENDED, Inbox
 from agentguard_celery.stops import Stops
 from agentguard_celery.task import signature_of
 
@@ -61,37 +58,6 @@ def remote_step(task: Any, store: Store) -> Any:
     return ag.step(call, name=name, idempotent=options.get("idempotent"), key=key, attempts=1)
 
 
-class _Inbox:
-    """Where replies are read. ``rpc://`` sends each to the thread that asked, so ours has an address of its own."""
-
-    def __init__(self, task: Any) -> None:
-        self._task = task
-        self._rpc = self.address = None
-        if isinstance(task.backend, RPCBackend):
-            self._rpc = RPCBackend(task.app)
-            self._rpc.oid = self.address = str(uuid.uuid4())
-            self._rpc.get_task_meta(self.address)  # Declares the queue. A reply to one that is missing is lost.
-        self._lock = threading.Lock() if self._rpc else nullcontext()
-
-    def read(self, result_id: str) -> tuple[str, Any]:
-        """A state and its value. One that is the last word is read only once."""
-        with self._lock:
-            backend = self._rpc or self._task.backend
-            meta = backend.get_task_meta(result_id)
-            if meta["status"] in states.READY_STATES or meta["status"] == messages.DUPLICATE:
-                with suppress(NotImplementedError):
-                    backend.forget(result_id)
-            return meta["status"], meta["result"]
-
-
-_inboxes: dict[tuple[int, Any], _Inbox] = {}
-
-
-def _inbox(task: Any) -> _Inbox:
-    key = os.getpid(), task
-    return _inboxes.get(key) or _inboxes.setdefault(key, _Inbox(task))
-
-
 class _RemoteCall:
     """A broker returns a dead worker's messages late, so we send again. The call's run makes that harmless."""
 
@@ -101,7 +67,7 @@ class _RemoteCall:
         self._run_id = f"celery-{ag.idempotency_key()}"
         self._stop_keys: dict[str, str] = {}
         """For each message that is under way."""
-        self._is_between_retries = False
+        self._inbox = Inbox.of(task)
         self._beats = 0
         self._caps: dict[str, float] = {}
 
@@ -114,6 +80,8 @@ class _RemoteCall:
                 reply = await self._wait()
                 loan.settle(reply.get("spent"))
             finally:
+                for task_id in self._stop_keys:
+                    self._inbox.drop(task_id)
                 if self._stop_keys:
                     with anyio.move_on_after(STOP_GRACE, shield=True):
                         await _in_thread(self._stop)
@@ -127,16 +95,31 @@ class _RemoteCall:
         patience = self._task.guard_settings.lease / 3
         resend_at = started + patience
         while True:
-            await anyio.sleep(min(POLL_SLOWEST, max(POLL_FIRST, (anyio.current_time() - started) / 10)))
-            reply, news = await _in_thread(self._collect)
-            if reply is not None:
+            pause = min(POLL_SLOWEST, max(POLL_FIRST, (anyio.current_time() - started) / 10))
+            await anyio.sleep(pause)
+            if self._inbox.is_due(pause / 2):
+                await _in_thread(self._inbox.read)
+            if (reply := self._collect()) is not None:
                 return reply
-            self._hear(news)
             if anyio.current_time() >= resend_at:
-                if await _in_thread(self._is_lost):
+                is_queued = any(self._inbox.is_queued(task_id, patience) for task_id in self._stop_keys)
+                between_retries = any(self._inbox.status(each).state == states.RETRY for each in self._stop_keys)
+                if not is_queued and await _in_thread(self._is_lost, between_retries):
                     await _in_thread(self._send, self._new_id())
                     patience *= 2
                 resend_at = anyio.current_time() + patience
+
+    def _collect(self) -> dict[str, Any] | None:
+        for task_id in list(self._stop_keys):
+            state, value = self._inbox.status(task_id)
+            if state == messages.BEATING:
+                self._hear(value)
+            elif state in ENDED:
+                del self._stop_keys[task_id]
+                self._inbox.drop(task_id)
+                if state != messages.DUPLICATE:
+                    return value if state == states.SUCCESS else self._not_run(value)  # type: ignore[no-any-return]
+        return None
 
     def _hear(self, news: dict[str, Any]) -> None:
         if news.get("beats") and news["beats"] != self._beats:
@@ -147,6 +130,7 @@ class _RemoteCall:
     def _new_id(self) -> str:
         task_id = str(uuid.uuid4())
         self._stop_keys[task_id] = Stops.new_key(task_id)
+        self._inbox.expect(task_id)
         return task_id
 
     # The rest blocks, and runs in threads.
@@ -162,31 +146,14 @@ class _RemoteCall:
             messages.CAPS: self._caps,
         }
         self._task.apply_async(
-            self._args, self._kwargs, task_id=task_id, headers=headers, reply_to=_inbox(self._task).address
+            self._args, self._kwargs, task_id=task_id, headers=headers, reply_to=self._inbox.address()
         )
-
-    def _collect(self) -> tuple[dict[str, Any] | None, dict[str, Any]]:
-        """The reply if it has come, and the latest heartbeat."""
-        inbox, news = _inbox(self._task), {}
-        self._is_between_retries = False
-        for task_id in list(self._stop_keys):
-            state, value = inbox.read(task_id)
-            if state in states.READY_STATES or state == messages.DUPLICATE:
-                del self._stop_keys[task_id]
-            if state == states.SUCCESS:
-                return value, news
-            if state in states.READY_STATES:
-                return inbox.read(messages.failure_id(task_id))[1] or self._not_run(value), news
-            if state == messages.BEATING:
-                news = value
-            self._is_between_retries |= state == states.RETRY
-        return None, news
 
     def _not_run(self, error: object) -> dict[str, Any]:
         """Celery itself ended the call: it was revoked, expired or killed, or the worker does not know the task."""
         raise messages.RemoteError(f"Celery could not run {self._task.name}: {error!r}", type(error).__name__)
 
-    def _is_lost(self) -> bool:
+    def _is_lost(self, between_retries: bool) -> bool:
         if self._store.entry(self._run_id) is None:
             return True
         run = ag.runs.inspect_run(self._run_id, store=self._store)
@@ -195,7 +162,7 @@ class _RemoteCall:
         died = [session.ended_at is None for session in run.sessions]
         if sum(died) >= MAX_DEATHS:
             raise ag.WorkerDied(f"{MAX_DEATHS} workers died while running {self._task.name}")
-        return not self._is_between_retries or any(died[-1:])
+        return any(died[-1:]) or not between_retries
 
     def _stop(self) -> None:
         try:

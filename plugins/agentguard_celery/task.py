@@ -71,7 +71,7 @@ class GuardedTask(celery.Task):  # type: ignore[misc]
         if messages.RUN_ID not in (options.get("headers") or ()) or self.app.conf.task_always_eager:
             return super().apply_async(args, kwargs, *more, **options)
         # A remote call, or its retry. One that the worker's main process retries was never unpacked.
-        if messages.header(self.request, messages.RUN_ID) or not options.get("retries"):
+        if header(self.request, messages.RUN_ID) or not options.get("retries"):
             args = [messages.pack((tuple(args or ()), kwargs or {}), self.guarded_types())]
         # The reply is needed whatever the task says. As an option, it would also subscribe us to that reply.
         options["headers"] = {**options["headers"], "ignore_result": False}

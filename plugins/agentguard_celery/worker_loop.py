@@ -24,7 +24,7 @@ current_task: contextvars.ContextVar[Any] = contextvars.ContextVar("agentguard_c
 
 def why_no_loop() -> str | None:
     """asyncio knows its running task by thread, so other greenlets of that thread would act in its name."""
-    if (pool := detect_environment()) == "default":
+    if (pool := detect_environment()) == "default":  # type: ignore[no-untyped-call]
         return None
     return f"async tasks and steps cannot run on Celery's {pool} pool: serve them with --pool=threads or prefork"
 
@@ -62,6 +62,8 @@ _by_process: dict[int, _LoopThread] = {}
 
 class Job(Generic[T]):
     """One task's coroutine, as seen from the thread in which Celery called the task."""
+
+    _result: T
 
     def __init__(self, function: Callable[[], Coroutine[Any, Any, T]]) -> None:
         if problem := why_no_loop():
@@ -112,7 +114,7 @@ class Job(Generic[T]):
 
     async def _main(self) -> None:
         try:
-            self._result = await self._drive(self._function())
+            self._result = await self._drive(self._function())  # type: ignore[misc]
         except BaseException as error:
             self._error = error
 

@@ -1,6 +1,7 @@
 import asyncio
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -27,8 +28,9 @@ def test_a_task_continues_the_budget_and_trace_with_queue_time_charged_despite_a
         assert tasks.log() == ["look"] * 3
 
 
-def test_a_redelivered_task_resumes(tasks):
-    assert tasks.order.delay().get(60) == "shipped"
+@pytest.mark.parametrize("name", ["order", "blocking_order"])
+def test_a_redelivered_task_resumes(tasks, name):
+    assert getattr(tasks, name).delay().get(60) == "shipped"
     assert tasks.log() == ["pay", "crash"]
 
 
@@ -58,6 +60,38 @@ def test_a_cancelled_caller_stops_the_worker(tasks):
 
     asyncio.run(main())
     eventually(lambda: tasks.log() == ["started", "stopped"])
+
+
+@pytest.mark.parametrize("whose", ["the caller's", "the worker's"])
+def test_cancelling_a_run_stops_both_sides(tasks, whose):
+    async def call():
+        async with ag.resumable("caller"):
+            await tasks.guard.remote(tasks.misbehave)("hang")
+
+    async def main():
+        calling = asyncio.create_task(call())
+        await asyncio.to_thread(eventually, lambda: "started" in tasks.log())
+        if whose == "the caller's":
+            ag.runs.cancel("caller")
+        else:
+            ag.runs.cancel(ag.runs.list_runs(state="running", store=tasks.URL)[0].run_id, store=tasks.URL)
+        with pytest.raises(ag.RunCancelled):
+            await calling
+
+    asyncio.run(main())
+    eventually(lambda: "stopped" in tasks.log() and (whose == "the caller's" or len(tasks.log()) == 3))
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_parked_task_holds_no_worker_and_goes_on_after_its_signal(tasks, remote):
+    def approve():
+        [run] = eventually(lambda: [r for r in ag.runs.list_runs(state="waiting", store=tasks.URL) if not r.owner])
+        ag.runs.signal(run.run_id, "approval", "granted", store=tasks.URL)
+
+    with ThreadPoolExecutor() as threads:
+        threads.submit(approve)
+        answer = asyncio.run(tasks.guard.remote(tasks.approve)()) if remote else tasks.approve.delay().get(60)
+    assert (answer, len(tasks.log())) == ("granted", 1)
 
 
 def test_heartbeats_keep_the_caller_waiting_and_bring_progress_and_partial_results(tasks):

@@ -12,6 +12,7 @@ import pydantic
 from celery.exceptions import Ignore, SoftTimeLimitExceeded
 
 import agentguard as ag
+from agentguard import sync
 from agentguard.telemetry import trace_headers
 from agentguard_celery import Guard
 
@@ -228,6 +229,22 @@ async def buy(self, tries: int):
     if self.request.retries + 1 < tries:
         raise self.retry()
     return "bought"
+
+
+@task(max_retries=0)
+async def approve():
+    await effect("ask")
+    return await ag.wait_for("approval", park=True)
+
+
+@task
+@sync.step(idempotent=True)
+def blocking_order():
+    sync.step(did)("pay")
+    if log().count("crash") == 0:
+        did("crash")
+        os._exit(1)
+    return "shipped"
 
 
 @task
