@@ -17,7 +17,11 @@ PORT = int(os.environ.setdefault("BENCHMARK_REDIS_PORT", str(free_port())))
 URL = f"redis://127.0.0.1:{PORT}/0"
 app = Celery("calls", broker=URL, backend=URL)
 guard = Guard(app, store=URL)
-bare = app.task(lambda number: number, name="bare")
+
+
+@app.task(name="bare")
+def bare(number):
+    return number
 
 
 @guard.task(name="guarded")
@@ -29,7 +33,7 @@ async def guarded(number):
 def by_delay(task, calls, at_once):
     for start in range(0, calls, at_once):
         for sent in [task.delay(number) for number in range(start, start + at_once)]:
-            sent.get()
+            sent.get(60)
 
 
 def by_remote(task, calls, at_once):
