@@ -167,6 +167,8 @@ class Pool:
         except BaseException:
             _give_up(self, ticket, work)
             raise
+        if ticket.has_queued and (scope := current_scope()) is not None and scope.remaining <= 0:
+            _record_expiry(self, ticket, work)  # The slot came too late. The step is refused, and leaves no other row.
         return ticket
 
     def release(self, ticket: object) -> None:
@@ -283,8 +285,12 @@ def _give_up(pool: Pool, ticket: Ticket, work: Work | None) -> None:
     scope = current_scope()
     # uvloop's timers may fire a moment early.
     if work is not None and work.task and scope is not None and (scope.remaining < 0.002 or scope.expired_scope()):
-        work.pool, work.waited = pool.name, ticket.waited
-        live.record(work, Ending(0.0, "cancelled", None, cause="pool"))
+        _record_expiry(pool, ticket, work)
+
+
+def _record_expiry(pool: Pool, ticket: Ticket, work: Work) -> None:
+    work.pool, work.waited = pool.name, ticket.waited
+    live.record(work, Ending(0.0, "cancelled", None, cause="pool"))
 
 
 def _checked_rate(rate: object) -> tuple[int, float] | None:
