@@ -91,7 +91,7 @@ class Delivery:
             store=self.settings.store,
             lease=self.settings.lease,
             wait=self.lock_wait,
-            # TMP retry=ag.runs.Retry(attempt=self.request.retries, refresh=True),
+            retry=ag.runs.Retry(attempt=self.request.retries, refresh=True),
         )
         # Entered inside the run, which then remembers what earlier deliveries spent.
         self.spending = ag.budget(**self._caps)
