@@ -1,9 +1,10 @@
 """A model call as a step: its identity in a run, ``on_late``, and what it leaves for the conversation's next call."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from agentguard._agents.accounts import Account, parked
+from agentguard._agents import resumed_spend
+from agentguard._agents.accounts import parked
 from agentguard._agents.failover import Race
 from agentguard._agents.instructions import Instructions
 from agentguard._agents.model_steps import ModelSteps
@@ -29,6 +30,7 @@ class ModelCall:
     saved: SavedValue
     steps: ModelSteps
     backups: list[object]
+    run: RunContext | None
     identity: object = None
     instructions: Instructions | None = None
     is_live: bool = False
@@ -41,6 +43,8 @@ def _link(conversation: AnyConversation, reply: object) -> str | None:
 async def _ask_model(call: ModelCall) -> object:
     situation, conversation = call.situation, call.situation.conversation
     call.is_live = True
+    if call.run is not None and situation.account is not None:
+        await resumed_spend.before_request(call.run, situation.account, situation)
     sent = await Race(situation, call.steps, call.backups).run()
     reply, usage = sent.reply, sent.turn.usage
     if sent.overran_hold:
@@ -120,7 +124,9 @@ class ModelCalls:
             conversation, tail, scope, self._policy.reserve_in(scope), None, conversation.instructions
         )
         saved = SavedValue(conversation.form, "the model's reply", saving=run is not None)
-        call = ModelCall(situation, saved, self._steps, self._policy.backups if conversation.next_model is None else [])
+        call = ModelCall(
+            situation, saved, self._steps, self._policy.backups if conversation.next_model is None else [], run
+        )
         if run is not None:
             await _identify(call, run)
             for call_id in filter(None, tail.answered):
@@ -160,20 +166,10 @@ class ModelCalls:
         account.refuses_calls = bool(request.get("was_last"))
         tokens, account.counted_by = request.get("tokens") or 0, request.get("model", "")
         account.exchange = Exchange(conversation, sent, situation.instructions, tokens)
-        if not call.is_live:
-            await _keep_last_turn_again(account, situation)
+        if call.run is not None and not call.is_live:
+            await resumed_spend.after_replay(call.run, account, situation)
         parked.park(account)
 
 
 def _identity(call: ModelCall) -> object:
     return call.identity
-
-
-async def _keep_last_turn_again(account: Account, situation: Situation) -> None:
-    """What an earlier entry kept for the last turn is not saved, and other agents would take it."""
-    conversation, last = situation.conversation, account.last_turn
-    request = account.request_for(conversation, situation.instructions, conversation.describe(conversation.model))
-    known = (account.exchange and account.exchange.tokens) or request.input_tokens
-    last.started = True
-    account.expect(len(account.calls))
-    await last.fit(replace(request, input_tokens=known + last.margin), 0)

@@ -41,6 +41,8 @@ class Situation:
     instructions: object = None
     sent: list["Sent"] = field(default_factory=list)
     """The requests that have ended and may have been billed."""
+    on_last_turn: Callable[[], object] = lambda: None
+    """Told when a request draws on the money that was kept for the last turn."""
 
     @property
     def time_left(self) -> float:
@@ -198,6 +200,8 @@ class Contender:
         situation, conversation, hold = self._situation, self._situation.conversation, sent.grant.hold
         self.open, self.sent_at = sent, self._loop.now()
         self.on_sent()
+        if hold.final and hold.last_turn is not None:
+            situation.on_last_turn()
         is_billed = True
         try:
             with hold:

@@ -1,0 +1,62 @@
+"""Gives resumed agents back what they had kept for their last turns, before any of them spends again.
+
+That money is not saved. Each agent keeps it anew as it replays, so the first to finish replaying waits for the others.
+"""
+
+from dataclasses import dataclass, replace
+
+from agentguard._agents.accounts import Account
+from agentguard._agents.requests import Situation
+from agentguard._budgets.context import RunContext
+from agentguard._codec.fingerprints import fingerprint
+from agentguard._runtime.loop import running_loop
+
+_MARK = "agents under a cap"
+_QUIET = 0.05
+"""The replays have ended when there has been none for this long."""
+
+
+@dataclass(slots=True)
+class _Replays:
+    count: int = 0
+    have_ended: bool = False
+
+
+def _replays_in(run: RunContext) -> _Replays:
+    replays = run.scratch.get(_MARK)
+    if not isinstance(replays, _Replays):
+        replays = run.scratch[_MARK] = _Replays(have_ended=run.recall(_MARK) is None)
+        run.remember(_MARK, b"yes")
+    return replays
+
+
+async def after_replay(run: RunContext, account: Account, situation: Situation) -> None:
+    _replays_in(run).count += 1
+    account.last_turn.started = True
+    account.expect(len(account.calls))
+    await _keep_again(run, account, situation)
+
+
+async def before_request(run: RunContext, account: Account, situation: Situation) -> None:
+    replays, seen = _replays_in(run), None
+    while not replays.have_ended and replays.count != seen and situation.time_left > situation.reserve + _QUIET:
+        seen = replays.count
+        if account.last_turn.started:
+            await _keep_again(run, account, situation)  # Agents that turned out to have finished may have made room.
+        await running_loop().sleep(_QUIET)
+    replays.have_ended = True
+    situation.on_last_turn = lambda: run.remember(_last_turn_after(situation.tail.link), b"sent")
+
+
+def _last_turn_after(link: str | None) -> str:
+    return f"last turn {fingerprint(link).hex()}"
+
+
+async def _keep_again(run: RunContext, account: Account, situation: Situation) -> None:
+    if run.recall(_last_turn_after(account.link)) is not None:
+        account.release()  # It has been spent, on a request that may have been lost.
+        return
+    conversation, last = situation.conversation, account.last_turn
+    request = account.request_for(conversation, situation.instructions, conversation.describe(conversation.model))
+    known = (account.exchange and account.exchange.tokens) or request.input_tokens
+    await last.fit(replace(request, input_tokens=known + last.margin), 0)
