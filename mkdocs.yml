@@ -22,3 +22,12 @@ plugins:
             merge_init_into_class: true
             members_order: source
             filters: ["!^_"]
+nav:
+  - Home: index.md
+  - Start: [tutorial.md, recipes.md, alternatives.md]
+  - Time and money: [budgets.md, spend.md, steps.md, blocking.md, interruption.md, http.md, scheduling.md]
+  - Runs: [runs.md, values.md, steering.md, stores.md]
+  - Agents: [agents.md, pydantic-ai.md, langchain.md, openai-agents.md, mcp.md, celery.md, temporal.md]
+  - Learning: [learned-timeouts.md, predictor.md, history.md]
+  - Tools: [tracing.md, dashboard.md, scan.md, command-line.md]
+  - Look up: [settings.md, reference.md, glossary.md, performance.md, architecture.md]

@@ -17,7 +17,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Budget:
     """A block with a deadline, as ``budget()`` and ``detached()`` return it. Enter it with ``with`` or ``async with``.
 
-    Its attributes can be read inside the block and after it, from any thread.
+    Its attributes can be read inside the block and after it, from any thread. Do not make one yourself: ``scope`` is
+    private.
     """
 
     __slots__ = ("__weakref__", "_scope")

@@ -52,6 +52,7 @@ class Timing:
         return cls(name, seconds, count, cut, children, spent)
 
     def label(self) -> str:
+        """Its name, its seconds and its counts, as one line of the tree."""
         notes = [f"{self.count:,} calls"] if self.count > 1 else []
         if self.cut:
             notes.append(f"{self.cut:,} cut off" if self.count > 1 else "cut off")
@@ -60,7 +61,7 @@ class Timing:
         return f"{self.name} {show(self.seconds)}" + (f" ({', '.join(notes)})" if notes else "")
 
     def summary(self, depth: int = 3) -> str:
-        """The largest children, on one line."""
+        """The largest children on one line, down to ``depth`` levels."""
         largest = sorted(self.children, key=lambda child: -child.seconds)[:4]
         return ", ".join(
             child.label() + (f" [{child.summary(depth - 1)}]" if child.children and depth > 1 else "")

@@ -37,7 +37,7 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
-        assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
+        assert page.name in ("README.md", "index.md") or f"(docs/{page.name})" in PAGES[0].read_text()
 
 
 def test_the_traced_example_is_one_trace_over_two_runs(monkeypatch):

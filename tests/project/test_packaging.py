@@ -29,6 +29,8 @@ def test_the_wheel_has_every_package_typed_and_runs_the_audit_outside_the_checko
         ("otlp", "opentelemetry.exporter.otlp", "ag.export_traces()"),
         ("redis", "redis", "ag.resumable('run', store='redis://127.0.0.1:1')"),
         ("s3", "aiobotocore", "ag.resumable('run', store='s3://bucket')"),
+        ("postgres", "psycopg", "ag.resumable('run', store='postgresql://127.0.0.1:1/db')"),
+        ("temporal", "temporalio", "import agentguard_temporal"),
         ("celery", "celery", "import agentguard_celery"),
         ("pydantic-ai", "pydantic_ai", "import agentguard_pydantic_ai"),
         ("langchain", "langchain", "import agentguard_langchain"),
