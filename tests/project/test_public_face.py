@@ -82,7 +82,9 @@ def unexplained(name, value):
     return sorted(each for each in parameters if not re.search(rf"\b{each}\b", text) and "**options" not in text)
 
 
-ERRORS = {name for name in ag.__all__ if inspect.isclass(getattr(ag, name)) and issubclass(getattr(ag, name), Exception)}
+ERRORS = {
+    name for name in ag.__all__ if inspect.isclass(getattr(ag, name)) and issubclass(getattr(ag, name), Exception)
+}
 
 
 @pytest.mark.parametrize("module", PUBLIC_MODULES)
