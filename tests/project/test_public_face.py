@@ -19,7 +19,8 @@ RELEASED = {
         subscribe agents http runs scheduling stores testing""",
     "agentguard.agents": "AgentGuard Form GuardOptions ModelStream NoResult Turn abandonable in_thread",
     "agentguard.budgets": "Budget Eta Timing beat child_environment current_budget",
-    "agentguard.events": "Alert BreakerChanged Degraded Drift Event LoopBlocked Overrun Retry SlaRisk Slow Stray Timeout",
+    "agentguard.events": """Alert BreakerChanged Degraded Drift Event LoopBlocked Overrun Retry SlaRisk Slow Stray
+        Timeout""",
     "agentguard.http": "BudgetMiddleware budget_hidden guard",
     "agentguard.prediction.history": "HistoryRow Table export_csv history_for import_file read_rows summarize",
     "agentguard.prediction.history.files": "read_rows",
