@@ -36,6 +36,8 @@ UNREPEATABLE = b""
 """In place of a call's changes to its arguments, when they could not be saved."""
 _TURN_EVERY = 1000
 """Replayed calls never wait, so a task lets the event loop turn after this many."""
+_MOST_PATIENCE = 600.0
+"""How long a call that was cancelled waits to be cancelled again, before it runs."""
 _MOST_AHEAD = 60.0
 """A replay is taken to reach a cancelled call at most this much sooner than the first session did."""
 
@@ -399,7 +401,7 @@ class JournaledCall(PlacedCall):
         if self.pin is not None or (ran and (self.items or not is_cut)):
             was_left = self.consumer is not None and not isinstance(error, Exception)
             if isinstance(error, self.loop.cancelled) or was_left or is_cut:
-                failure = self._failure(records.CANCELLED, None, changes)
+                failure = self._failure(records.CANCELLED, error, changes)
             elif isinstance(error, Exception):
                 failure = self._failure(records.RAISED, error, changes)
         elif self.is_saved and not ran and self._cut_by is None:
@@ -412,15 +414,16 @@ class JournaledCall(PlacedCall):
     def _did_nothing(self) -> bool:
         return not self.identity.idempotent and not self.unsettled
 
-    def _failure(self, kind: int, error: Exception | None, changes: bytes | None) -> Failure | None:
+    def _failure(self, kind: int, error: BaseException, changes: bytes | None) -> Failure | None:
         pin = self.pin
         is_replayed = pin is not None and (pin.kind == kind or kind == records.CANCELLED)
         if pin is None or not is_replayed:
-            if error is not None and not can_be_pinned(error):
+            if not can_be_pinned(error):
                 return None
             now = self.loop.now()
             patience = 2 * (now - self.began) + min(self.began - self.branch.began, _MOST_AHEAD) + 1
-            detail = patience if error is None else saved_errors.describe(error, self.identity.types)
+            is_cancelled = kind == records.CANCELLED
+            detail = min(patience, _MOST_PATIENCE) if is_cancelled else saved_errors.describe(error, self.identity.types)
             items = None if self.items is None else self._encode("item", self.items)
             pin = Pin(kind, detail, self._did_nothing(), changes, items)
         failure = Failure((self.key, self.tries), pin, self.group.key, self.strand.task)

@@ -15,6 +15,9 @@ from agentguard._runs.state import State
 from agentguard._runs.trails import Strand, digest_of
 from agentguard._runtime.loop import Loop
 
+_TURN_SHARE = 0.2
+"""Of a budget's time, how long a call waits for its turn. Its task may hold a lock that the others need."""
+
 
 class Tail:
     """A call, as the budgets around it remember it."""
@@ -87,7 +90,7 @@ class Replay:
         """What a task does after its last call may take no longer than it could."""
         async for waited in polls(loop):
             ahead = itertools.takewhile(lambda each: each[0] != key, self._unmet.items())
-            if all(was_cut is None for _, was_cut in ahead) or waited > self._expiry.elapsed:
+            if all(was_cut is None for _, was_cut in ahead) or waited > _TURN_SHARE * self._expiry.elapsed:
                 break
         self._pass(key)
 

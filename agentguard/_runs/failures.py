@@ -87,8 +87,11 @@ class Failures:
         self._unpin([failure for failure in failures if not failure.followed], None)
 
     def ended_session(self, error: BaseException | None) -> tuple[PinId, ...]:
-        """The pins that a task engine's retry is to lift."""
+        """Returns the pins that a task engine's retry is to lift."""
         causes = _with_causes(self._carried_by(error)) if error is not None else []
+        # The session was cancelled from outside, as on Ctrl-C, which will not happen again at that point.
+        if error is not None and not isinstance(error, Exception):
+            self._unpin([failure for failure in causes if failure.pin.kind == CANCELLED], None)
         return tuple(failure.pin_id for failure in causes if failure.pinned)
 
     def retried(self, error: BaseException, call: bytes, branch: Branch) -> None:
@@ -137,6 +140,8 @@ def _boundary(branch: Branch) -> Branch:
 
 def _with_causes(failures: Iterable[Failure]) -> list[Failure]:
     found = list(failures)
+    seen = set(found)
     for failure in found:
-        found += [cause for cause in failure.causes if cause not in found]
+        found += [cause for cause in failure.causes if cause not in seen]
+        seen.update(failure.causes)
     return found

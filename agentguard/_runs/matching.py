@@ -180,11 +180,19 @@ class SavedCalls:
 
     def by_position(self, call: Seeker) -> bytes | None:
         """The saved call of this step that is next here, whatever its arguments were."""
-        for key, place in self.places.items():
-            is_alike = place.step == call.step.digest and place.labels == call.branch.labels and key not in self.taken
-            if is_alike and (not (place.flags | call.flags) & ASIDE or place.after == call.after):
+        waiting = self._by_step.get((call.step.digest, call.branch.labels))
+        for key in self._front(waiting):
+            place = self.places[key]
+            if not (place.flags | call.flags) & ASIDE or (place.after, place.hint) == (call.after, call.hint):
                 return key
-        return None
+        return next((key for key in self._front(waiting) if self.places[key].after == call.after), None)
+
+    @cached_property
+    def _by_step(self) -> dict[tuple[bytes, Labels], OrderedDict[bytes, None]]:
+        calls: dict[tuple[bytes, Labels], OrderedDict[bytes, None]] = {}
+        for key, place in self.places.items():
+            calls.setdefault((place.step, place.labels), OrderedDict())[key] = None
+        return calls
 
     def _may_have_moved(self, call: Seeker, key: bytes, place: Place) -> bool:
         """Whether the code has changed its branches since, so that a call saved in another one may be this call."""

@@ -22,6 +22,8 @@ class Order:
         self._next_ended = 0
         self._ranks: dict[bytes, int] = {}
         self._next_rank = 0
+        self._gone: set[int] = set()
+        self._first_to_go = 0
         self._followed: set[bytes] = set()
         self._parked: list[int] = []
         self._flags: dict[int, Flag] = {}
@@ -39,10 +41,20 @@ class Order:
         rank = self._ranks.get(key)
         if rank is None:
             return True
+        if rank < self._next_rank:  # It was passed over, and so perhaps were others before it.
+            self._next_rank = self._first_to_go
         if rank > self._next_rank or key in self._followed or self._parked:
             return False
-        self._next_rank = max(self._next_rank, rank + 1)
+        self._let_go(rank)
         return True
+
+    def _let_go(self, rank: int) -> None:
+        self._gone.add(rank)
+        self._next_rank = rank
+        while self._next_rank in self._gone:
+            self._next_rank += 1
+        while self._first_to_go in self._gone:
+            self._first_to_go += 1
 
     async def wait_for_turn(self, key: bytes, loop: Loop) -> None:
         rank = self._ranks[key]
@@ -60,7 +72,7 @@ class Order:
                 else:
                     flag = self._flags[rank] = loop.flag()
                     await flag.wait()
-            self._next_rank = max(self._next_rank, rank + 1)
+            self._let_go(rank)
         finally:
             del self._flags[rank]
             if (first := self._first()) is not None:

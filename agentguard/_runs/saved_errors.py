@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -194,7 +195,10 @@ def _validation_error(kind: Any, title: str, errors: str) -> Exception:
 
 def _find(name: str) -> type[Exception] | None:
     """The loaded class with that name, the newest if there are several; or the only one, if it has changed module."""
-    qualname = name.partition(":")[2]
+    module, _, qualname = name.partition(":")
+    found = vars(sys.modules[module]).get(qualname) if module in sys.modules else None
+    if isinstance(found, type) and issubclass(found, Exception):
+        return found
     kinds: list[type[Exception]] = [Exception]
     seen = set(kinds)
     for kind in kinds:
