@@ -50,7 +50,8 @@ async def admit_and_run(attempt: Attempt, work: Work) -> Any:
     try:
         scope = attempt.new_scope()
         if spec.adaptive is not None:
-            work.time_to_retry = attempt.time_left if attempt.number < spec.attempts else inf
+            # A stream that is cut after its first item is not retried.
+            work.time_to_retry = attempt.time_left if attempt.number < spec.attempts and not spec.is_stream else inf
             scope.adopt(spec.adaptive.allow(work))
         if spec.is_predicted and attempt.number == 1 and not attempt.hedged:
             _weigh_chances(attempt, work, scope)
