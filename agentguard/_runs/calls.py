@@ -29,7 +29,7 @@ from agentguard._runs.records import (
     Pin,
     Record,
 )
-from agentguard._runs.trails import Failure, Trail, current_trail, digest_of
+from agentguard._runs.trails import Failure, Trail, current_trail, digest_of, next_number
 from agentguard._runtime.loop import Loop
 
 UNREPEATABLE = b""
@@ -65,6 +65,7 @@ class JournaledCall(PlacedCall):
     _cut_by: expiries.Replay | None = None
     _partials: Partials | None = None
     _begun = -1
+    _number = 0
     _has_ended = False
 
     def idempotency_key(self) -> str:
@@ -200,7 +201,7 @@ class JournaledCall(PlacedCall):
         """It is to run. Returns its last partial result."""
         journal, branch = self.journal, self.branch
         self.stage, self.started = stage, time.time()
-        journal.running[self] = None
+        journal.running[self], self._number = None, next_number()
         self._begun = branch.begun = branch.begun + 1
         if branch.running:
             self.flags |= OVERLAPPED
@@ -422,13 +423,14 @@ class JournaledCall(PlacedCall):
                 return None
             now = self.loop.now()
             patience = 2 * (now - self.began) + min(self.began - self.branch.began, _MOST_AHEAD) + 1
-            is_cancelled = kind == records.CANCELLED
-            detail = min(patience, _MOST_PATIENCE) if is_cancelled else saved_errors.describe(error, self.identity.types)
+            detail: object = min(patience, _MOST_PATIENCE)
+            if kind != records.CANCELLED:
+                detail = saved_errors.describe(error, self.identity.types)
             items = None if self.items is None else self._encode("item", self.items)
             pin = Pin(kind, detail, self._did_nothing(), changes, items)
         failure = Failure((self.key, self.tries), pin, self.group.key, self.strand.task)
         failure.pinned = is_replayed
-        self.journal.failures.add(failure, self.branch, error)
+        self.journal.failures.add(failure, self.branch, error, self._number or failure.number)
         return failure
 
     def _stop(self, *, keep_partial: bool) -> None:

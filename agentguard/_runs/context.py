@@ -249,7 +249,7 @@ class CallGroup:
             trail = self.trail()
             failure = Failure(*found, self.key, task_here(find_loop()))
             failure.pinned = scope.calls.replay is not None
-            self.journal.failures.add(failure, trail.branch, error)
+            self.journal.failures.add(failure, trail.branch, error, failure.number)
             chain = failure, trail.failures
             current_trail.set(Trail(trail.branch, trail.strand, trail.after, trail.anchor, trail.at, chain))
             if failure.pinned:

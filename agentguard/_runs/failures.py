@@ -36,10 +36,10 @@ class Failures:
         """Whether a scan or a plan has ended with work left since then."""
         self.acts = 0
 
-    def add(self, failure: Failure, branch: Branch, error: BaseException | None) -> None:
-        if error is not None:
-            failure.causes = [cause for cause in self._carried_by(error) if cause.pinned]
-            vars(error)[_MARK] = failure.number  # vars() passes a frozen dataclass's guard.
+    def add(self, failure: Failure, branch: Branch, error: BaseException, since: int) -> None:
+        """``since`` is the number at which the call that failed began."""
+        failure.causes = [cause for cause in self._carried_by(error, since) if cause.pinned]
+        vars(error)[_MARK] = failure.number  # vars() passes a frozen dataclass's guard.
         self._by_number[failure.number] = failure
         self._by_group.setdefault(failure.group, {})[failure] = None
         if not failure.pinned:
@@ -83,12 +83,12 @@ class Failures:
 
     def escaped(self, error: BaseException, branch: Branch) -> None:
         """An error has left a step, an item, a node or the run, and has cancelled whatever ran beside it."""
-        failures = [*self._carried_by(error), *(branch.cancellations or ())]
+        failures = [*self._carried_by(error, branch.number), *(branch.cancellations or ())]
         self._unpin([failure for failure in failures if not failure.followed], None)
 
     def ended_session(self, error: BaseException | None) -> tuple[PinId, ...]:
         """Returns the pins that a task engine's retry is to lift."""
-        causes = _with_causes(self._carried_by(error)) if error is not None else []
+        causes = _with_causes(self._carried_by(error, 0)) if error is not None else []
         # The session was cancelled from outside, as on Ctrl-C, which will not happen again at that point.
         if error is not None and not isinstance(error, Exception):
             self._unpin([failure for failure in causes if failure.pin.kind == CANCELLED], None)
@@ -96,7 +96,7 @@ class Failures:
 
     def retried(self, error: BaseException, call: bytes, branch: Branch) -> None:
         """``call`` starts over because of ``error``, so the calls that caused it are made again."""
-        self._unpin([*_with_causes(self._carried_by(error)), *(branch.cancellations or ())], call)
+        self._unpin([*_with_causes(self._carried_by(error, branch.number)), *(branch.cancellations or ())], call)
         self._unpin([failure for failure in self._by_group.get(call, ()) if not failure.pinned], None)
 
     def superseded(self, pin_id: PinId) -> None:
@@ -119,8 +119,11 @@ class Failures:
             if self._unacted.get(failure.pin_id) is failure:
                 del self._unacted[failure.pin_id]
 
-    def _carried_by(self, error: BaseException) -> list[Failure]:
-        """The failures that an error is, wraps, holds as a group, or was raised in the handling of."""
+    def _carried_by(self, error: BaseException, since: int) -> list[Failure]:
+        """The failures that an error is, wraps, holds as a group, or was raised in the handling of.
+
+        Those from before ``since`` are left out: all that is called from an ``except`` block has its error as context.
+        """
         errors, seen = [error], {id(error)}
         for each in errors:
             members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
@@ -128,7 +131,8 @@ class Failures:
                 if other is not None and id(other) not in seen:
                     seen.add(id(other))
                     errors.append(other)
-        return [failure for each in errors if (failure := self._by_number.get(vars(each).get(_MARK, -1))) is not None]
+        numbers = (vars(each).get(_MARK, -1) for each in errors)
+        return [self._by_number[number] for number in numbers if number >= since and number in self._by_number]
 
 
 def _boundary(branch: Branch) -> Branch:

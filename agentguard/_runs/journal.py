@@ -4,6 +4,7 @@ import os
 import shlex
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
 from typing import Protocol
@@ -11,6 +12,7 @@ from typing import Protocol
 from agentguard._base.errors import CheckpointError
 from agentguard._base.logs import log
 from agentguard._budgets.scope import current_scope
+from agentguard._codec.fingerprints import fingerprint
 from agentguard._runs import leases, records
 from agentguard._runs.failures import Failures
 from agentguard._runs.known_steps import KnownSteps
@@ -19,6 +21,8 @@ from agentguard._runs.state import Effect, State
 from agentguard._runs.writer import TICK, Log
 from agentguard._runtime.loop import Flag, Loop, running_loop
 from agentguard._stores.protocol import Store
+
+_ARGUMENTS = "the arguments of the task"
 
 WRITE_GRACE = 0.4
 """How long a cancelled step or run still waits for its store. The write goes on in the background after that."""
@@ -43,7 +47,7 @@ async def outlast(loop: Loop, written: Flag) -> None:
 
 
 @dataclass(frozen=True, slots=True)
-class Retry:
+class EngineRetry:
     """For ``resumable(retry=...)``: a task engine is trying the run again, because of the error that last ended it.
 
     The calls that caused that error are made again, even if it had been acted on. Other failures still replay.
@@ -51,12 +55,13 @@ class Retry:
     Args:
         attempt: The engine's count of retries, from 0. Each number takes effect once, so a retry that is delivered
             twice replays the second time.
-        refresh: Also make again the idempotent calls that no effect followed, as a task that polls needs, and allow
-            other effects than before.
+        refresh: Also make again the idempotent calls that no effect followed, as a task that polls needs.
+        arguments: The task's arguments, if a retry may bring others. Other effects than before are then allowed.
     """
 
     attempt: int
     refresh: bool = False
+    arguments: object = None
 
 
 class RunningCall(Protocol):
@@ -75,7 +80,7 @@ class Journal:
         version: str | int | None,
         fresh: bool,
         lease_seconds: float,
-        retry: bool | Retry = False,
+        retry: bool | EngineRetry = False,
     ) -> None:
         self.store = store
         self.run_id = run_id
@@ -121,9 +126,18 @@ class Journal:
             self.log.write((records.OPEN, records.FORMAT, version, state.nonce))
         if retry is True:
             self.record((records.RETRY, time.time()))
-        elif retry and retry.attempt > state.engine_attempt:
-            self.record((records.RETRY, time.time(), retry.attempt, retry.refresh))
+        elif retry:
+            self._retry_for_engine(retry)
         state.stop_reading()
+
+    def _retry_for_engine(self, retry: EngineRetry) -> None:
+        earlier = now = self.state.kept.get(_ARGUMENTS)
+        with suppress(CheckpointError):
+            now = None if retry.arguments is None else fingerprint(retry.arguments)
+        if retry.attempt > self.state.engine_attempt:
+            self.record((records.RETRY, time.time(), retry.attempt, retry.refresh, earlier not in (None, now)))
+        if now is not None and now != earlier:
+            self.record((records.KEPT, _ARGUMENTS, now))
 
     def end(self, outcome: str, finished: bool) -> None:
         if not self.closed:
@@ -186,3 +200,6 @@ class Journal:
         vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), text]  # As add_note(), also if it is frozen.
         if self.is_news("replayed failure"):
             log.warning("%s", text)
+
+
+Retry = EngineRetry

@@ -24,7 +24,7 @@ Times are Unix times. ``value`` is the codec's bytes. A call's ``parent`` is emp
     UNPIN       pins, within                a pin is a (call, try); effects after it inside ``within`` stop binding
     INCOMPLETE  time                        an incomplete scan or plan was acted on
     ESCAPED     pins                        the pinned failures behind the error that ended a session
-    RETRY       time[, attempt, refresh]    by a person, or with an attempt number by a task engine
+    RETRY       time                        by a person. A task engine's adds: attempt, refresh, has new arguments
     MATCH       call                        calls of its step replay by position from now on
     KEPT        name, value
     CONTROL     tag, fields                 run control's own

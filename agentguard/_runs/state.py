@@ -267,11 +267,12 @@ class State:
             self._waive(self._first_setback)
         self._pinned_results, self._first_setback = [], None
 
-    def _retry_for_engine(self, attempt: int, refresh: bool) -> None:
+    def _retry_for_engine(self, attempt: int, refresh: bool, has_new_arguments: bool) -> None:
         self.engine_attempt = attempt
         self._unpin(self._escaped, b"")
-        if refresh:
+        if has_new_arguments:
             self._waive(0)
+        if refresh:
             for call in self._since_effect or ():
                 if call not in self.effects:
                     self.results.pop(call, None)

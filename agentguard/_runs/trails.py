@@ -15,7 +15,8 @@ ITEM = b"i"
 POSITION = b"p"
 """An item that cannot be fingerprinted, and so is known only by its position."""
 
-_numbers = itertools.count()
+next_number = itertools.count().__next__
+"""Puts failures, branches and tasks in the order in which they came to be."""
 _EMPTY = blake2b(digest_size=16)
 
 
@@ -52,7 +53,7 @@ class Strand:
         self.task = task
         self.hint = hint
         self.calls = 0
-        self.number = next(_numbers)
+        self.number = next_number()
 
 
 class Failure:
@@ -67,7 +68,7 @@ class Failure:
         self.pin = pin
         self.group = group
         self.task = task
-        self.number = next(_numbers)
+        self.number = next_number()
         self.causes: list[Failure] = []
         """The pinned failures that led to it."""
 
@@ -104,6 +105,7 @@ class Branch:
         self.task = task
         self.thread = thread
         self.began = began
+        self.number = next_number()
 
 
 FailureChain = tuple[Failure, "FailureChain"] | None

@@ -191,6 +191,42 @@ async def test_a_failure_that_was_compensated_and_raised_stays(where):
     assert (type(second), shop.checks, shop.effects) == (type(first), 1, ["refund"])
 
 
+@pytest.mark.parametrize("inside", ["step", "retried step", "item"])
+@virtual
+async def test_a_failure_stays_although_another_escapes_while_it_is_being_handled(inside):
+    shop, other = Shop(), Shop()
+    other.error = ConnectionError("another")
+
+    @ag.step(idempotent=True, attempts=1 + (inside == "retried step"), fallback=lambda error: None)
+    async def look_elsewhere():
+        await other.in_stock(2)
+
+    async def program():
+        try:
+            await shop.in_stock(1)
+        except ConnectionError:
+            await (ag.scan(other.in_stock, [2]) if inside == "item" else look_elsewhere())
+            return await shop.do("refund")
+
+    assert await twice(shop, program) == ["refund", "refund"]
+
+
+@virtual
+async def test_a_step_that_was_cancelled_with_its_whole_run_runs_again_at_once():
+    shop = Shop()
+    shop.error = None
+    for _ in range(2):
+        with anyio.move_on_after(5) as waited:
+            async with ag.resumable("order"):
+                try:
+                    await shop.in_stock(1)
+                finally:
+                    with anyio.CancelScope(shield=True):
+                        await shop.do("unlock")
+        shop.open = True
+    assert (waited.cancelled_caught, shop.checks, shop.effects) == (False, 2, ["unlock"])
+
+
 @pytest.mark.parametrize("where", ["run", "awaited later", "item", "node"])
 @virtual
 async def test_a_failure_that_only_another_tasks_effect_followed_is_tried_again(where):
@@ -299,6 +335,21 @@ async def test_a_refresh_makes_again_only_the_calls_that_no_effect_followed():
             await shop.do("export")
             await shop.in_stock("after")
     assert (shop.checks, shop.effects) == (4, ["export"])
+
+
+@virtual
+async def test_an_engines_retry_allows_other_effects_only_with_other_arguments():
+    shop = Shop()
+
+    async def enter(attempt, page, what):
+        async with ag.resumable("order", retry=runs.Retry(attempt, refresh=True, arguments=[page])):
+            await shop.do(what)
+
+    await enter(0, 1, "page 1 at noon")
+    with pytest.raises(ag.CheckpointError, match="diverged"):
+        await enter(1, 1, "page 1 at one")
+    await enter(2, 2, "page 2")
+    assert shop.effects == ["page 1 at noon", "page 2"]
 
 
 @virtual
