@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from agentguard._agents import messages
 from agentguard._agents.models import ModelInfo
+from agentguard._agents.new_results import AnyConversation, NewResults
 from agentguard._agents.sizes import Exchange, Size, size_of_first
-from agentguard._agents.tails import AnyConversation, Tail
 from agentguard._budgets.scope import Scope
 from agentguard._runtime.process import on_fork
 from agentguard._spend import Hold, LastTurn, ModelRequest, hold_request, output_floor, spend_left
@@ -28,7 +28,7 @@ _DEAREST_OUTPUT = 8
 """No model's output costs more than this many times its input."""
 
 
-class Grant(NamedTuple):
+class Funding(NamedTuple):
     hold: Hold
     most_bytes: int | None = None
     """What each new tool result has to be cut to."""
@@ -73,22 +73,22 @@ class Account:
             return request
         return replace(request, input_tokens=request.input_tokens + self.exchange.tokens)
 
-    async def hold(self, request: ModelRequest, tail: Tail, final: bool, patience: float) -> Grant:
+    async def hold(self, request: ModelRequest, new_results: NewResults, final: bool, patience: float) -> Funding:
         """Hold ``request``, with its new tool results shortened if the last turn could not afford them."""
         last, padded, most_bytes = self.last_turn, self.padded(request), None
         last.margin = MARGIN
         if not last.started:
-            return Grant(await hold_request(padded, last, final, patience))
+            return Funding(await hold_request(padded, last, final, patience))
         tokens = await last.fit(padded, patience)
         if tokens < request.input_tokens:
-            sizes = sorted(tail.sizes().values())
+            sizes = sorted(new_results.sizes().values())
             others = request.input_tokens - sum(sizes)
             going_on = (tokens - _cost_of_a_turn(request)) // 2
             if not final and going_on - others >= _WORTH_GOING_ON:
                 tokens = going_on
             most_bytes = _most_bytes(sizes, tokens - others)
             tokens = others + sum(min(size, most_bytes + _MARKER_BYTES) for size in sizes)
-        return Grant(await hold_request(replace(request, input_tokens=tokens), last, final, patience), most_bytes)
+        return Funding(await hold_request(replace(request, input_tokens=tokens), last, final, patience), most_bytes)
 
     def expect(self, results: int) -> None:
         """Call it before the request is settled, which gives back what the last turn turns out not to need."""
@@ -129,7 +129,7 @@ class _Parked:
         self._by_home: dict[Scope, set[Account]] = {}
         self._by_call: dict[str, list[Account]] = {}
 
-    def take(self, conversation: AnyConversation, tail: Tail, scope: Scope) -> Account:
+    def take(self, conversation: AnyConversation, new_results: NewResults, scope: Scope) -> Account:
         """The conversation's account, or a new one. ``scope`` is the innermost one."""
         home = _home(scope, conversation.spans_budgets)
         with self._lock:
@@ -137,14 +137,14 @@ class _Parked:
                 for account in list(self._by_home[ended]):
                     self._remove(account)
                     account.release()
-            near = [account for account in self._by_link.get(tail.link, ()) if account.home is home]
+            near = [account for account in self._by_link.get(new_results.link, ()) if account.home is home]
             found = next((each for each in near if each.exchange and each.exchange.is_continued_by(conversation)), None)
-            if found is None and tail.link is not None and near:
+            if found is None and new_results.link is not None and near:
                 found = near[0]
             if found is not None:
                 self._remove(found)
                 return found
-        account = Account(home, started=bool(tail.answered))
+        account = Account(home, started=bool(new_results.answered))
         if (opened := _opened.get()) is not None:
             opened.append(account)
         return account

@@ -4,7 +4,7 @@ Instructions often hold today's date. Providers bind each reply to the instructi
 would be refused, or would miss the cache. A change that the application makes from one turn to the next passes through.
 """
 
-from agentguard._agents.tails import AnyConversation
+from agentguard._agents.new_results import AnyConversation
 from agentguard._budgets.context import RunContext
 from agentguard._codec.decoding import decode
 from agentguard._codec.encoding import encode

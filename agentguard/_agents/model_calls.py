@@ -8,11 +8,11 @@ from agentguard._agents.accounts import parked
 from agentguard._agents.failover import Race
 from agentguard._agents.instructions import Instructions
 from agentguard._agents.model_steps import ModelSteps
+from agentguard._agents.new_results import AnyConversation, NewResults, call_ids, link_of
 from agentguard._agents.options import Policy
 from agentguard._agents.requests import Situation, usages_beside
 from agentguard._agents.saving import SavedValue, run_of
 from agentguard._agents.sizes import Exchange
-from agentguard._agents.tails import AnyConversation, Tail, call_ids, link_of
 from agentguard._base.errors import BreakerOpen, BudgetExceeded, CheckpointError, SpendExceeded
 from agentguard._base.logs import log_once
 from agentguard._budgets.context import RunContext
@@ -58,8 +58,8 @@ async def _ask_model(call: ModelCall) -> object:
     request: dict[str, object] = {
         "edits": {call_id: list(edit) for call_id, edit in sent.edits.items()} if sent.uses_edits else {},
         "tokens": None if usage is None else usage.input + usage.output,
-        "model": sent.grant.hold.request.model,
-        "was_last": sent.grant.hold.final,
+        "model": sent.funding.hold.request.model,
+        "was_last": sent.funding.hold.final,
     }
     if call.instructions is not None:
         call.instructions.save(_link(conversation, reply))
@@ -83,13 +83,13 @@ async def _setup_identity(conversation: bytes, setup: bytes, first: bytes) -> by
 
 
 async def _identify(call: ModelCall, run: RunContext) -> None:
-    conversation, tail = call.situation.conversation, call.situation.tail
-    key, setup = conversation.key(tail.without_note()), conversation.setup()
+    conversation, new_results = call.situation.conversation, call.situation.new_results
+    key, setup = conversation.key(new_results.without_note()), conversation.setup()
     try:
         place = fingerprint(key)
         now = None if setup is None else fingerprint(setup)
         if conversation.instructions:
-            call.instructions = Instructions(run, conversation, tail.link)
+            call.instructions = Instructions(run, conversation, new_results.link)
             call.situation.instructions = call.instructions.to_send()
     except CheckpointError as error:
         raise CheckpointError(f"a model call cannot be identified: {error}. Give call_model a key=") from error
@@ -119,9 +119,9 @@ class ModelCalls:
 
     async def call(self, conversation: AnyConversation, scope: Scope | None) -> object:
         run = run_of(scope)
-        tail = Tail(conversation)
+        new_results = NewResults(conversation)
         situation = Situation(
-            conversation, tail, scope, self._policy.reserve_in(scope), None, conversation.instructions
+            conversation, new_results, scope, self._policy.reserve_in(scope), None, conversation.instructions
         )
         saved = SavedValue(conversation.form, "the model's reply", saving=run is not None)
         call = ModelCall(
@@ -129,11 +129,11 @@ class ModelCalls:
         )
         if run is not None:
             await _identify(call, run)
-            for call_id in filter(None, tail.answered):
+            for call_id in filter(None, new_results.answered):
                 clear_waiting(call_id)
             run.acted_on()  # The model is about to see the timeouts, errors and fallbacks so far, so they must replay.
         if scope is not None and is_capped():
-            situation.account = parked.take(conversation, tail, scope)
+            situation.account = parked.take(conversation, new_results, scope)
         try:
             packed = await (self._with_on_late if conversation.next_model is None else self._step)(call)
             reply, request = saved.unpack(packed), saved.request_in(packed)

@@ -9,11 +9,11 @@ from math import inf
 from typing import cast
 
 from agentguard._agents import messages, sdk_retries
-from agentguard._agents.accounts import Account, Grant, as_request
+from agentguard._agents.accounts import Account, Funding, as_request
 from agentguard._agents.conversations import Edits
 from agentguard._agents.model_steps import ModelSteps
+from agentguard._agents.new_results import AnyConversation, NewResults, call_ids
 from agentguard._agents.sizes import Size
-from agentguard._agents.tails import AnyConversation, Tail, call_ids
 from agentguard._agents.turns import Turn, only_reserve_left
 from agentguard._budgets.api import beat
 from agentguard._budgets.context import NOTHING
@@ -33,7 +33,7 @@ class Situation:
     """What all the requests of one model call have in common."""
 
     conversation: AnyConversation
-    tail: Tail
+    new_results: NewResults
     outer: Scope | None
     reserve: float
     account: Account | None = None
@@ -54,7 +54,7 @@ class Sent:
     """One request, and its reply if it got one."""
 
     turn: Turn
-    grant: Grant
+    funding: Funding
     edits: Edits
     reply: object = None
     uses_edits: bool = False
@@ -62,14 +62,14 @@ class Sent:
 
     @property
     def overran_hold(self) -> bool:
-        usage, hold = self.turn.usage, self.grant.hold
+        usage, hold = self.turn.usage, self.funding.hold
         if usage is None or hold.max_output is None or hold.request.unbounded:
             return False
         return usage.input + usage.output > hold.request.input_tokens + hold.max_output
 
     @property
     def was_cut_by_cap(self) -> bool:
-        usage, hold = self.turn.usage, self.grant.hold
+        usage, hold = self.turn.usage, self.funding.hold
         return hold.lowered and (self.turn.cut or (usage is not None and usage.output >= (hold.max_output or inf)))
 
 
@@ -105,10 +105,12 @@ class Contender:
                 return cast(Sent, await self._step(self.attempt))
         finally:
             if self._prepared is not None:
-                self._prepared.grant.hold.release()
+                self._prepared.funding.hold.release()
 
     async def attempt(self) -> Sent:
-        self._scope = current_scope()
+        self._scope = scope = current_scope()
+        if self.has_backup and scope is not None and scope.call is not None:
+            scope.call.forbid_retry()  # Attempts are for the last model, and must not delay the next.
         sdk = sdk_retries.TakenOver() if self.has_backup or self._situation.account else None
         for failures in count():
             sent, self._prepared = self._prepared or await self._prepare(), None
@@ -141,7 +143,7 @@ class Contender:
         if sdk is None or self.has_backup or self._shown_at is not None or not is_transient(error):
             raise error
         # One more try at a lost last turn either answers or says that the money has run out.
-        lost_last_turn = self._situation.account and sent.grant.hold.final and not cost_nothing(error)
+        lost_last_turn = self._situation.account and sent.funding.hold.final and not cost_nothing(error)
         backoff = min(_LONGEST_BACKOFF, _FIRST_BACKOFF * 2 ** min(failures, 8)) * random.uniform(0.75, 1)
         wait = retry_after(error) or backoff
         left = inf if self._scope is None else self._scope.remaining
@@ -149,45 +151,47 @@ class Contender:
             raise error
         await self._loop.sleep(wait)
 
-    async def _hold(self, final: bool) -> Grant:
+    async def _hold(self, final: bool) -> Funding:
         situation = self._situation
         account, conversation = situation.account, situation.conversation
         if account is None:
-            return Grant(await hold_request(as_request(self.info, Size(0, False), conversation)))
+            return Funding(await hold_request(as_request(self.info, Size(0, False), conversation)))
         request = account.request_for(conversation, situation.instructions, self.info)
         final = final or not conversation.may_call_tools
         rival = None if self.rival is None else self.rival.open
         if rival is None:
             left = situation.time_left
-            return await account.hold(request, situation.tail, final, left / 2 if final else left - situation.reserve)
-        if final and not rival.grant.hold.final:
-            return await account.hold(request, situation.tail, True, 0)
+            return await account.hold(
+                request, situation.new_results, final, left / 2 if final else left - situation.reserve
+            )
+        if final and not rival.funding.hold.final:
+            return await account.hold(request, situation.new_results, True, 0)
         # The rival keeps the last turn, so this request may hold no more than that allows for, out of what is free.
-        theirs = rival.grant.hold
-        tokens = request.input_tokens if rival.grant.most_bytes is None else theirs.request.input_tokens
+        theirs = rival.funding.hold
+        tokens = request.input_tokens if rival.funding.most_bytes is None else theirs.request.input_tokens
         limit = min(theirs.max_output or inf, request.max_output or inf)
         hold = await hold_request(
             account.padded(replace(request, input_tokens=tokens, max_output=int(limit))), None, theirs.final, 0
         )
         hold.request = replace(hold.request, max_output=request.max_output)
-        return Grant(hold, rival.grant.most_bytes)
+        return Funding(hold, rival.funding.most_bytes)
 
     async def _prepare(self) -> Sent:
         situation = self._situation
         conversation, reserve = situation.conversation, situation.reserve
         turn, conversation.first = conversation.first, None
         final = self.final or (only_reserve_left(situation.time_left, reserve) if turn is None else turn.final)
-        grant = await self._hold(final)
+        funding = await self._hold(final)
         left = situation.time_left
         if turn is None:
-            is_last = grant.hold.final and conversation.may_call_tools
+            is_last = funding.hold.final and conversation.may_call_tools
             final = final or is_last or only_reserve_left(left, reserve)
             turn = Turn(final, messages.note(left, reserve, spend_left() if situation.account else None, final))
         self.final = turn.final
         turn.model, turn.instructions = self.model, situation.instructions
         turn.capped = situation.account is not None
-        turn.max_output = grant.hold.max_output or self.info.max_output
-        sent = Sent(turn, grant, self._cut_edits or situation.tail.edits(turn.note, grant.most_bytes))
+        turn.max_output = funding.hold.max_output or self.info.max_output
+        sent = Sent(turn, funding, self._cut_edits or situation.new_results.edits(turn.note, funding.most_bytes))
 
         def edited() -> list[object]:
             sent.uses_edits = True
@@ -197,7 +201,7 @@ class Contender:
         return sent
 
     async def _send(self, sent: Sent) -> None:
-        situation, conversation, hold = self._situation, self._situation.conversation, sent.grant.hold
+        situation, conversation, hold = self._situation, self._situation.conversation, sent.funding.hold
         self.open, self.sent_at = sent, self._loop.now()
         self.on_sent()
         if hold.final and hold.last_turn is not None:

@@ -45,7 +45,7 @@ async def before_request(run: RunContext, account: Account, situation: Situation
             await _keep_again(run, account, situation)  # Agents that turned out to have finished may have made room.
         await running_loop().sleep(_QUIET)
     replays.have_ended = True
-    situation.on_last_turn = lambda: run.remember(_last_turn_after(situation.tail.link), b"sent")
+    situation.on_last_turn = lambda: run.remember(_last_turn_after(situation.new_results.link), b"sent")
 
 
 def _last_turn_after(link: str | None) -> str:

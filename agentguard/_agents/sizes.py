@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from agentguard._agents.tails import AnyConversation
+from agentguard._agents.new_results import AnyConversation
 
 PER_MESSAGE = 48
 PER_CALL = 128

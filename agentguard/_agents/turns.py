@@ -16,6 +16,10 @@ def only_reserve_left(left: float, reserve: float) -> bool:
 class Turn:
     """What to put in one request to a model. The guard makes one for each request, and gives it to ``ask``.
 
+    Args:
+        final: Whether this is the last turn.
+        note: What the model is told.
+
     Attributes:
         final: Whether this is the last turn. Send the same tools as before, and forbid calling them.
         note: What is left of the time and of the caps, or None with no limit. ``messages`` holds it already.
@@ -27,13 +31,7 @@ class Turn:
         cut: Whether ``report`` was told that the reply ended at its output limit.
     """
 
-    def __init__(
-        self,
-        final: bool,
-        note: str | None,
-        messages: Callable[[], list[Any]] = list,
-        on_progress: Callable[[str], bool] = lambda text: True,
-    ) -> None:
+    def __init__(self, final: bool, note: str | None) -> None:
         self.final = final
         self.note = note
         self.model: Any = None
@@ -42,8 +40,8 @@ class Turn:
         self.capped = False
         self.usage: Usage | None = None
         self.cut = False
-        self._messages = messages
-        self._on_progress = on_progress
+        self._messages: Callable[[], list[Any]] = list
+        self._on_progress: Callable[[str], bool] = lambda text: True
 
     def __repr__(self) -> str:
         return f"<Turn final={self.final} note={self.note!r}>"
@@ -78,7 +76,7 @@ class Turn:
         self.cut = cut
 
     def bind(self, messages: Callable[[], list[Any]], on_progress: Callable[[str], bool]) -> None:
-        """Tie a turn that ``AgentGuard.turn`` made to its request. The guard calls this.
+        """Tie the turn to its request. The guard calls this.
 
         Args:
             messages: Gives ``messages``.

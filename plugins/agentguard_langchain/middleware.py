@@ -18,7 +18,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from agentguard.agents import AgentGuard, GuardOptions, abandonable
 from agentguard.runs import mark_waiting
 from agentguard_langchain import fallbacks, runnables
-from agentguard_langchain.models import Handler, ModelCall
+from agentguard_langchain.conversation import Handler, LangChainConversation
 from agentguard_langchain.tools import abandonable_tool, call_tool
 
 T = TypeVar("T")
@@ -89,12 +89,12 @@ class Guard(AgentMiddleware[Any, Any, Any]):
         """
         return await runnables.invoke(self._guard, model, messages, tools)
 
-    def _call_for(self, request: ModelRequest[Any], handler: Handler) -> ModelCall:
-        call = ModelCall(request, handler)
+    def _call_for(self, request: ModelRequest[Any], handler: Handler) -> LangChainConversation:
+        call = LangChainConversation(request, handler)
         call.next_model = fallbacks.next_after(request.model)
         return call
 
-    async def _reply_to(self, call: ModelCall) -> ModelResponse[Any]:
+    async def _reply_to(self, call: LangChainConversation) -> ModelResponse[Any]:
         reply = await self._guard.reply_to(call)
         if call.wants_tools(reply) and ensure_config().get("configurable", {}).get("thread_id") is not None:
             # An approval interrupts the graph in a node that no middleware sees. Running the tool withdraws this.

@@ -19,7 +19,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic_core import to_jsonable_python
 
 from agentguard.agents import AgentGuard
-from agentguard_langchain.models import ModelCall
+from agentguard_langchain.conversation import LangChainConversation
 
 AnyRunnable = Runnable[Any, Any]
 
@@ -105,7 +105,7 @@ async def _call(
         given = given.to_messages()
     messages: Any = [HumanMessage(given)] if isinstance(given, str) else convert_to_messages(given)
     offered = [] if is_structured else tools
-    call = ModelCall(
+    call = LangChainConversation(
         ModelRequest(model=model, messages=messages, tools=offered, tool_choice=choice, model_settings=settings),
         handler,
     )

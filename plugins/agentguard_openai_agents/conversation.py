@@ -43,7 +43,7 @@ def _name_of(model: Model) -> str:
     return name if isinstance(name := getattr(model, "model", None), str) else ""
 
 
-class ModelCall(Conversation[Any, ModelResponse]):
+class SdkConversation(Conversation[Any, ModelResponse]):
     form = saving.REPLY
 
     def __init__(self, model: Model, agent: str, request: Request, send: Send) -> None:

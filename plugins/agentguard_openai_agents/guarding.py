@@ -33,7 +33,7 @@ def guard(agent: Agent[Context], **options: Unpack[GuardOptions]) -> Agent[Conte
     runner.install()
     agent_guard = AgentGuard(**options)
     agent_guard.convert_backups(_as_model)
-    return _Family(agent_guard).copy_of(agent)
+    return _GuardedCopies(agent_guard).copy_of(agent)
 
 
 def _as_model(backup: object) -> Model | str:
@@ -42,7 +42,7 @@ def _as_model(backup: object) -> Model | str:
     return backup.wrapped if isinstance(backup, GuardedModel) else backup
 
 
-class _Family:
+class _GuardedCopies:
     """The agents guarded by one call of ``guard()``."""
 
     def __init__(self, guard: AgentGuard) -> None:

@@ -19,7 +19,7 @@ def _key(item: object) -> tuple[str, str] | None:
     return None
 
 
-class History:
+class RunHistory:
     """What the guard knows of one call of ``Runner.run``. The SDK builds each request anew from its own items."""
 
     def __init__(self, provider: ModelProvider, session: Session | None, tallies: list[Usage]) -> None:
@@ -72,4 +72,4 @@ class History:
             await session.add_items(self.as_sent(stored[first:]), **options)
 
 
-current: ContextVar[History | None] = ContextVar("agentguard.history", default=None)
+current: ContextVar[RunHistory | None] = ContextVar("agentguard.history", default=None)

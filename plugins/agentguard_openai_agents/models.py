@@ -9,7 +9,7 @@ from agents import Model, ModelResponse
 
 from agentguard.agents import AgentGuard, ModelStream, Turn
 from agentguard_openai_agents import events, history
-from agentguard_openai_agents.conversation import ModelCall, Request
+from agentguard_openai_agents.conversation import Request, SdkConversation
 
 _POSITIONAL = list(inspect.signature(Model.get_response).parameters)[1:]
 _PREAMBLE = ("response.created", "response.in_progress", "response.queued")
@@ -44,7 +44,7 @@ class GuardedModel(Model):
         return getattr(self.wrapped, name)
 
     async def get_response(self, *args: Any, **kwargs: Any) -> ModelResponse:
-        call = ModelCall(
+        call = SdkConversation(
             self.wrapped,
             self._agent,
             dict(zip(_POSITIONAL, args, strict=False), **kwargs),
@@ -60,7 +60,9 @@ class GuardedModel(Model):
                 endings.append(await _relay(_pass_on(model.stream_response, request, len(args)), call, turn, emit))
                 return endings[-1][0]
 
-            call = ModelCall(self.wrapped, self._agent, dict(zip(_POSITIONAL, args, strict=False), **kwargs), send)
+            call = SdkConversation(
+                self.wrapped, self._agent, dict(zip(_POSITIONAL, args, strict=False), **kwargs), send
+            )
             try:
                 reply = await self._guard.reply_to(call)
             except _Unfinished as unfinished:
@@ -90,7 +92,9 @@ def _pass_on(method: Callable[..., Any], request: Request, positional: int) -> A
     return method(*map(request.get, names), **{name: value for name, value in request.items() if name not in names})
 
 
-async def _relay(source: Any, call: ModelCall, turn: Turn, emit: Callable[[Any], None]) -> tuple[ModelResponse, Any]:
+async def _relay(
+    source: Any, call: SdkConversation, turn: Turn, emit: Callable[[Any], None]
+) -> tuple[ModelResponse, Any]:
     """Returns the reply and its last event, which is held back: the SDK would act on it, and it may not count."""
     held, finished_items, ending = [], [], None
     async with aclosing(source) if hasattr(source, "aclose") else nullcontext():

@@ -70,7 +70,7 @@ class _Start:
         self.agent = agent if self.delegation is None else self.delegation.adopt(agent)
         self.options = options
         self.models: _Models | None = None
-        self.history: history.History | None = None
+        self.history: history.RunHistory | None = None
         self.owns_provider = False
         if isinstance(self.agent, Guarded):
             given = options.get("run_config") or {}
@@ -78,7 +78,7 @@ class _Start:
             config = RunConfig(**given) if isinstance(given, dict) else given
             self.models = _Models(config, self.agent)
             tallies = [] if self.delegation is None else self.delegation.tallies
-            self.history = history.History(self.models.source, options.get("session"), tallies)
+            self.history = history.RunHistory(self.models.source, options.get("session"), tallies)
             model = config.model
             if isinstance(model, Model):
                 model = GuardedModel(model, self.agent.agentguard, self.agent.name)

@@ -39,6 +39,12 @@ class Guard(AbstractCapability[Any]):
         return CapabilityOrdering(position="innermost")
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
+        """pydantic-ai calls this around each run.
+
+        Args:
+            ctx: The run's context.
+            handler: Runs the agent.
+        """
         self._totals, self._root = ctx.usage, ctx.root_capability
         with self._guard.one_agent():
             result = await handler()

@@ -31,7 +31,7 @@ _EDITS = "agentguard_edits"
 _MEDIA = {"type": "file"}
 
 
-class ModelCall(Conversation[ModelMessage, ModelResponse]):
+class PydanticConversation(Conversation[ModelMessage, ModelResponse]):
     form = saving.REPLY
     streamed = False
 

@@ -25,7 +25,7 @@ from pydantic_ai.usage import RequestUsage, RunUsage
 from agentguard import BreakerOpen, BudgetExceeded, SpendExceeded, check
 from agentguard.agents import AgentGuard, ModelStream, Turn
 from agentguard_pydantic_ai import usage
-from agentguard_pydantic_ai.conversation import ModelCall, Request
+from agentguard_pydantic_ai.conversation import PydanticConversation, Request
 
 
 class GuardedModel(WrapperModel):
@@ -54,7 +54,7 @@ class GuardedModel(WrapperModel):
         prepared = self.wrapped.prepare_messages(messages, model_request_parameters)
         return await self.wrapped.count_tokens(prepared, model_settings, model_request_parameters)
 
-    async def _reply_to(self, call: ModelCall) -> ModelResponse:
+    async def _reply_to(self, call: PydanticConversation) -> ModelResponse:
         call.next_model = self._next_model
         try:
             reply = await self._guard.reply_to(call)
@@ -74,7 +74,7 @@ class GuardedModel(WrapperModel):
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
         request = messages, model_settings, model_request_parameters
-        return await self._reply_to(ModelCall(self.wrapped, self._name, request, _send_whole))
+        return await self._reply_to(PydanticConversation(self.wrapped, self._name, request, _send_whole))
 
     @asynccontextmanager
     async def request_stream(
@@ -102,7 +102,9 @@ class GuardedModel(WrapperModel):
                 streamed = source.get()
                 return streamed  # type: ignore[no-any-return]
 
-            call = ModelCall(self.wrapped, self._name, (messages, model_settings, model_request_parameters), send)
+            call = PydanticConversation(
+                self.wrapped, self._name, (messages, model_settings, model_request_parameters), send
+            )
             call.streamed = True
             reply = await self._reply_to(call)
             for part in () if reply is streamed else reply.parts:  # Replayed, or late.

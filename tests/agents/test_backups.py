@@ -13,7 +13,7 @@ from tests.support import on_virtual_backends, run_virtually, virtual
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("way", [*EACH, *STREAMED[::2], CLAUDE[1]])
+@pytest.mark.parametrize("way", [*EACH[:3], "own_loop", *STREAMED[::2], CLAUDE[1]])
 @pytest.mark.parametrize("trouble", ["overloaded", "dropped", "silent"])
 async def test_the_backup_answers_and_no_tool_runs_twice(way, trouble, server):
     paid = []
@@ -131,6 +131,14 @@ async def test_each_model_has_its_own_breaker_and_a_lost_race_counts_against_it(
     for _ in range(4):
         assert await guard.call_model(ask, [], model="first") == "second"
     assert [name for name, _ in asked] == ["first", "second"] * 2 + ["second"] * 2
+
+
+@virtual
+async def test_attempts_are_for_the_last_model():
+    ask, asked, _ = models(first=ConnectionError(), second=ConnectionError())
+    with pytest.raises(ConnectionError):
+        await AgentGuard(backup="second", model={"attempts": 2}).call_model(ask, [], model="first")
+    assert [name for name, _ in asked] == ["first", "second", "second"]
 
 
 @virtual

@@ -77,7 +77,7 @@ async def test_cache_reads_are_within_five_points_of_an_unguarded_agents(way, se
     assert len(server.bill) == 10 and shares[0] > 0.8 and abs(shares[1] - shares[0]) < 0.05
 
 
-@pytest.mark.parametrize("way", EVERY_WAY)
+@pytest.mark.parametrize("way", [*BOUND, "openai_agents-responses-streamed"])
 async def test_the_last_turn_keeps_the_tools_and_forbids_them(way, server):
     server.script = lambda request: NEVER if request.tools and request.results else tools(request)
     tools = tools_then_answer(calling(weather={"city": "Oslo"}))

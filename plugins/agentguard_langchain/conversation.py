@@ -24,7 +24,7 @@ _EDITS = "agentguard_edits"
 _FOR_ANY_MODEL = ("temperature", "max_tokens", "stop")
 
 
-class ModelCall(Conversation[AnyMessage, ModelResponse[Any]]):
+class LangChainConversation(Conversation[AnyMessage, ModelResponse[Any]]):
     def __init__(self, request: ModelRequest[Any], handler: Handler) -> None:
         self._request, self._handler = request, handler
         self.streamed_id: str | None = None
@@ -53,7 +53,7 @@ class ModelCall(Conversation[AnyMessage, ModelResponse[Any]]):
 
     async def ask(self, turn: Turn) -> ModelResponse[Any]:
         # Each request has a task, and so a context, of its own.
-        var_child_runnable_config.set(merge_configs(ensure_config(), {"callbacks": [_Listener(self, turn)]}))
+        var_child_runnable_config.set(merge_configs(ensure_config(), {"callbacks": [_TurnCallbacks(self, turn)]}))
         request, model, settings = self._request, turn.model, self._settings_for(turn.model)
         system, *messages = [request.system_message, *turn.messages]
         if turn.instructions != self._given_instructions:
@@ -168,10 +168,10 @@ def _as_metadata(usage: Usage) -> UsageMetadata:
     }
 
 
-class _Listener(BaseCallbackHandler):
+class _TurnCallbacks(BaseCallbackHandler):
     run_inline = True
 
-    def __init__(self, call: ModelCall, turn: Turn) -> None:
+    def __init__(self, call: LangChainConversation, turn: Turn) -> None:
         self._call = call
         self._turn = turn
 

@@ -15,7 +15,7 @@ def link_of(reply: Sequence[MessageView]) -> str | None:
     return next(calls, None) or "".join(view.text for view in reply) or None
 
 
-class Tail:
+class NewResults:
     def __init__(self, conversation: AnyConversation) -> None:
         self._conversation = conversation
         since: list[MessageView] = []
