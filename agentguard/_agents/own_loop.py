@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from agentguard._agents.blocking import abandonable
 from agentguard._agents.conversations import Conversation, Edits, MessageView, text_of, with_text
 from agentguard._agents.models import ModelInfo
 from agentguard._agents.saving import Form
@@ -96,7 +97,7 @@ class OwnLoop(Conversation[Any, Any]):
 
     async def ask(self, turn: Turn) -> Any:
         is_own_function = callable(turn.model) and turn.model is not self.model
-        reply = await (turn.model if is_own_function else self.send)(turn)
+        reply = await (abandonable(turn.model) if is_own_function else self.send)(turn)
         if turn.usage is None and (usage := Usage.from_reply(reply)) is not None:
             choice = next(iter(_listed(attribute(reply, "choices"))), None)
             why = attribute(choice, "finish_reason") or attribute(reply, "incomplete_details", "reason")

@@ -9,7 +9,9 @@ import anyio
 import pytest
 
 import agentguard as ag
+from agentguard import sync
 from agentguard.agents import AgentGuard, ModelStream, NoResult
+from agentguard.sync.agents import AgentGuard as BlockingGuard
 from tests.support import on_virtual_backends, run_virtually, virtual
 
 
@@ -326,3 +328,20 @@ def test_a_bad_option_is_refused_by_name(options, kind, named):
 async def test_options_for_a_tool_that_is_a_step_are_refused():
     with pytest.raises(ValueError, match="already a step"):
         await AgentGuard(tools={"hang": {"timeout": 1}}).call_tool("hang", ag.step(hang), {})
+
+
+def test_a_blocking_loop_has_a_plain_backup_and_may_repeat_a_call_that_the_model_can_see():
+    def down(turn):
+        raise ConnectionError
+
+    def spare(turn):
+        return {"role": "assistant", "tool_calls": [{"id": f"call {len(messages)}"}]}
+
+    guard, messages = BlockingGuard(backup=spare), [{"role": "user", "content": "Test it."}]
+    for _ in range(2):
+        with sync.resumable("chat"):
+            reply = guard.call_model(down, messages)
+            call_id = reply["tool_calls"][0]["id"]
+            result = guard.call_tool("test", lambda: "passed", {}, call_id=call_id)
+        messages += [reply, {"role": "tool", "tool_call_id": call_id, "content": result}]
+        assert result == "passed"
