@@ -24,7 +24,7 @@ class Unsupported(Exception):
     """A value cannot be stored exactly. The message follows the name of its type."""
 
 
-class Form(NamedTuple):
+class TypeForm(NamedTuple):
     """Types are named rather than imported, so that a module is loaded only for a value that needs it."""
 
     tag: int
@@ -113,57 +113,65 @@ def _split_defaultdict(value: Any) -> tuple[str, dict[Any, Any]]:
 _CLOCK = ("hour", "minute", "second", "microsecond", "tzinfo", "fold")
 
 FORMS = (
-    Form(INTEGER, "builtins", "int", split_integer, lambda cls, data: cls.from_bytes(memoryview(data), signed=True)),
-    Form(DICT, "builtins", "dict", flatten, lambda cls, *flat: _pairs(flat)),
-    Form(SET, "builtins", "set", iter, _from_items),
-    Form(FROZENSET, "builtins", "frozenset", iter, _from_items),
-    Form(10, "builtins", "tuple", lambda items: items, _from_items),
-    Form(11, "builtins", "bytearray", lambda data: (bytes(data),), lambda cls, data: cls(memoryview(data))),
-    Form(12, "builtins", "complex", _attributes("real", "imag")),
-    Form(13, "builtins", "range", _attributes("start", "stop", "step")),
-    Form(
+    TypeForm(
+        INTEGER, "builtins", "int", split_integer, lambda cls, data: cls.from_bytes(memoryview(data), signed=True)
+    ),
+    TypeForm(DICT, "builtins", "dict", flatten, lambda cls, *flat: _pairs(flat)),
+    TypeForm(SET, "builtins", "set", iter, _from_items),
+    TypeForm(FROZENSET, "builtins", "frozenset", iter, _from_items),
+    TypeForm(10, "builtins", "tuple", lambda items: items, _from_items),
+    TypeForm(11, "builtins", "bytearray", lambda data: (bytes(data),), lambda cls, data: cls(memoryview(data))),
+    TypeForm(12, "builtins", "complex", _attributes("real", "imag")),
+    TypeForm(13, "builtins", "range", _attributes("start", "stop", "step")),
+    TypeForm(
         20,
         "collections",
         "OrderedDict",
         lambda value: flatten(_refuse_extras(value)),
         lambda cls, *flat: cls(_pairs(flat)),
     ),
-    Form(
+    TypeForm(
         21, "collections", "deque", lambda items: (items.maxlen, *items), lambda cls, limit, *items: cls(items, limit)
     ),
-    Form(22, "collections", "Counter", lambda value: (dict(_refuse_extras(value)),), lambda cls, items: cls({**items})),
-    Form(23, "collections", "defaultdict", _split_defaultdict, lambda cls, name, items: cls(_FACTORIES[name], items)),
-    Form(24, "types", "SimpleNamespace", lambda value: (vars(value),), lambda cls, items: cls(**items)),
-    Form(30, "datetime", "datetime", _attributes("year", "month", "day", *_CLOCK), _with_fold),
-    Form(31, "datetime", "date", _attributes("year", "month", "day")),
-    Form(32, "datetime", "time", _attributes(*_CLOCK), _with_fold),
-    Form(33, "datetime", "timedelta", _attributes("days", "seconds", "microseconds")),
-    Form(34, "datetime", "timezone", _split_timezone),
-    Form(35, "zoneinfo", "ZoneInfo", _split_zone, _build_zone),
+    TypeForm(
+        22, "collections", "Counter", lambda value: (dict(_refuse_extras(value)),), lambda cls, items: cls({**items})
+    ),
+    TypeForm(
+        23, "collections", "defaultdict", _split_defaultdict, lambda cls, name, items: cls(_FACTORIES[name], items)
+    ),
+    TypeForm(24, "types", "SimpleNamespace", lambda value: (vars(value),), lambda cls, items: cls(**items)),
+    TypeForm(30, "datetime", "datetime", _attributes("year", "month", "day", *_CLOCK), _with_fold),
+    TypeForm(31, "datetime", "date", _attributes("year", "month", "day")),
+    TypeForm(32, "datetime", "time", _attributes(*_CLOCK), _with_fold),
+    TypeForm(33, "datetime", "timedelta", _attributes("days", "seconds", "microseconds")),
+    TypeForm(34, "datetime", "timezone", _split_timezone),
+    TypeForm(35, "zoneinfo", "ZoneInfo", _split_zone, _build_zone),
     # What pydantic gives every time that it parses with an offset.
-    Form(36, "pydantic_core", "TzInfo", lambda zone: (zone.utcoffset(None).total_seconds(),)),
-    Form(40, "decimal", "Decimal", _text),
-    Form(41, "fractions", "Fraction", _attributes("numerator", "denominator"), lambda cls, top, under: cls(top, under)),
-    Form(42, "uuid", "UUID", _attributes("bytes"), lambda cls, data: cls(bytes=data)),
-    Form(50, "pathlib", "PosixPath", _text),
-    Form(51, "pathlib", "WindowsPath", _text),
-    Form(52, "pathlib", "PurePosixPath", _text),
-    Form(53, "pathlib", "PureWindowsPath", _text),
-    Form(60, "subprocess", "CompletedProcess", _only_attributes("args", "returncode", "stdout", "stderr")),
-    Form(70, "ipaddress", "IPv4Address", _text),
-    Form(71, "ipaddress", "IPv6Address", _text),
-    Form(72, "ipaddress", "IPv4Network", _text),
-    Form(73, "ipaddress", "IPv6Network", _text),
-    Form(74, "ipaddress", "IPv4Interface", _text),
-    Form(75, "ipaddress", "IPv6Interface", _text),
+    TypeForm(36, "pydantic_core", "TzInfo", lambda zone: (zone.utcoffset(None).total_seconds(),)),
+    TypeForm(40, "decimal", "Decimal", _text),
+    TypeForm(
+        41, "fractions", "Fraction", _attributes("numerator", "denominator"), lambda cls, top, under: cls(top, under)
+    ),
+    TypeForm(42, "uuid", "UUID", _attributes("bytes"), lambda cls, data: cls(bytes=data)),
+    TypeForm(50, "pathlib", "PosixPath", _text),
+    TypeForm(51, "pathlib", "WindowsPath", _text),
+    TypeForm(52, "pathlib", "PurePosixPath", _text),
+    TypeForm(53, "pathlib", "PureWindowsPath", _text),
+    TypeForm(60, "subprocess", "CompletedProcess", _only_attributes("args", "returncode", "stdout", "stderr")),
+    TypeForm(70, "ipaddress", "IPv4Address", _text),
+    TypeForm(71, "ipaddress", "IPv6Address", _text),
+    TypeForm(72, "ipaddress", "IPv4Network", _text),
+    TypeForm(73, "ipaddress", "IPv6Network", _text),
+    TypeForm(74, "ipaddress", "IPv4Interface", _text),
+    TypeForm(75, "ipaddress", "IPv6Interface", _text),
 )
 
 BY_NAME = {form.name: form for form in FORMS}
 _BY_TAG = {form.tag: form for form in FORMS}
-_by_class: dict[type, Form] = {}
+_by_class: dict[type, TypeForm] = {}
 
 
-def form_of(cls: type) -> Form | None:
+def form_of(cls: type) -> TypeForm | None:
     form = _by_class.get(cls)
     if form is None:
         form = BY_NAME.get(cls.__name__)

@@ -55,7 +55,12 @@ def shown(name: str) -> str:
 
 
 class KnownTypes:
-    """The classes that values may be made of, besides the registered ones. Make one with ``of`` or ``of_types``."""
+    """The classes that values may be made of, besides the registered ones. Make one with ``of`` or ``of_types``.
+
+    Args:
+        function: A function whose annotations lead to classes.
+        annotations: More types that lead to classes.
+    """
 
     __slots__ = ("_annotations", "_found", "_function")
 

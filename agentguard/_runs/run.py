@@ -97,6 +97,11 @@ def resumable(
 class Run:
     """What ``resumable()`` returns. Enter it once, with ``async with``, or ``with`` in blocking code.
 
+    Args:
+        run_id: The run's id.
+        store: Its store.
+        options: The checked options of ``resumable()``, which is the way to make one.
+
     Attributes:
         id: The run's id.
         store: Its store.
