@@ -110,21 +110,8 @@ _spenders: set[str] = set()
 """The names of remote work that has reported spending something."""
 
 
-class Loan(SpendClaim[None]):
-    """A share of the caps that is held while another service works. See ``lend_spend``.
-
-    Attributes:
-        caps: What the other side may spend, as ``tokens`` and ``dollars``. A unit with no cap is left out.
-    """
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.caps: dict[str, float] = {}
-        self._name = name
-        self._amount = NONE
-        self._settled = False
-
-    def take(self, caps: list[Meter]) -> None:
+class _ShareClaim(SpendClaim[dict[str, float]]):
+    def take(self, caps: list[Meter]) -> dict[str, float]:
         share = UNLIMITED
         for cap in caps:
             free, parts = larger(NONE, cap.free), max(1, cap.parties) + 1
@@ -132,7 +119,25 @@ class Loan(SpendClaim[None]):
             share = smaller(share, Spend(tokens, round(free.dollars / parts, 12)))
         lent: dict[str, float] = {unit: amount for unit in UNITS if isfinite(amount := getattr(share, unit))}
         self.apply(Change(held=Spend(**lent), holds=1, parties=1))
-        self.caps, self._amount = lent, Spend(**lent)
+        return lent
+
+
+class Loan:
+    """A share of the caps that is held while another service works. See ``lend_spend``.
+
+    Args:
+        name: What is called.
+
+    Attributes:
+        caps: What the other side may spend, as ``tokens`` and ``dollars``. A unit with no cap is left out.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.caps: dict[str, float] = {}
+        self._name = name
+        self._claim = _ShareClaim()
+        self._amount = NONE
+        self._settled = False
 
     def settle(self, report: object) -> None:
         """Charge what the other side spent.
@@ -156,15 +161,16 @@ class Loan(SpendClaim[None]):
             if not self._settled:
                 self._settled = True
                 held = Change(spent, NONE - self._amount, holds=-1, parties=-1) if self.caps else Change(spent)
-                self.tab.apply(held, self.holders)
+                self._claim.tab.apply(held, self._claim.holders)
 
     def __enter__(self) -> Self:
         return drive(self.__aenter__())
 
     async def __aenter__(self) -> Self:
-        if self.tab.caps():
-            await self.granted()
-            await self.commit(partial(self._end, NONE))
+        if self._claim.tab.caps():
+            self.caps = await self._claim.granted()
+            self._amount = Spend(**self.caps)
+            await self._claim.commit(partial(self._end, NONE))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:

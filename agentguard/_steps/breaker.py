@@ -41,7 +41,11 @@ class Breaker:
         return self._streak >= self.failures
 
     def admit(self, name: str) -> None:
-        """Let a call of the step ``name`` go ahead, or raise ``BreakerOpen``."""
+        """Let a call go ahead, or raise ``BreakerOpen``.
+
+        Args:
+            name: The step's name.
+        """
         if not self.is_open:
             return
         clock = shared_clock()
@@ -55,13 +59,23 @@ class Breaker:
         self._clock, self._next_probe = clock, clock() + self.recovery
 
     def answered(self, path: str, origin: EventOrigin | None = None) -> None:
-        """Note that the call at ``path`` got an answer."""
+        """Note that a call got an answer.
+
+        Args:
+            path: The call's path.
+            origin: The call, which gives the event its run id and tenant.
+        """
         if self.is_open:
             emit(BreakerChanged(path, open=False), origin)
         self._streak = 0
 
     def failed(self, path: str, origin: EventOrigin | None = None) -> None:
-        """Note that the call at ``path`` got no answer."""
+        """Note that a call got no answer.
+
+        Args:
+            path: The call's path.
+            origin: The call, which gives the event its run id and tenant.
+        """
         self._streak += 1
         if self.is_open:
             self._hold_until_probe(shared_clock())

@@ -192,7 +192,11 @@ class Alert(Event):
 
 
 class Subscription:
-    """Call it, or leave its ``with`` block, to unsubscribe."""
+    """Call it, or leave its ``with`` block, to unsubscribe.
+
+    Args:
+        callback: The function that was given to ``subscribe``.
+    """
 
     def __init__(self, callback: Callable[[Event], object]) -> None:
         self.callback = callback
