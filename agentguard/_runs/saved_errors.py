@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from agentguard._base.error_facts import attribute, http_headers, http_status
 from agentguard._base.errors import CheckpointError
@@ -185,12 +185,9 @@ def _validation_error(kind: Any, title: str, errors: str) -> Exception:
         found = {**each, "loc": tuple(each["loc"])}
         return found if exact else {**found, "type": PydanticCustomError(each["type"], each["msg"])}
 
-    error: Exception
-    try:
-        error = kind.from_exception_data(title, [line(each, True) for each in json.loads(errors)])
-    except (KeyError, TypeError):
-        error = kind.from_exception_data(title, [line(each, False) for each in json.loads(errors)])
-    return error
+    with suppress(KeyError, TypeError):
+        return cast(Exception, kind.from_exception_data(title, [line(each, True) for each in json.loads(errors)]))
+    return cast(Exception, kind.from_exception_data(title, [line(each, False) for each in json.loads(errors)]))
 
 
 def _find(name: str) -> type[Exception] | None:

@@ -19,7 +19,7 @@ HOPELESS = 0.05
 NOTICEABLE_WAIT = 0.001
 
 
-def describe(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Scope | None) -> Work:
+def describe(spec: Spec, args: tuple[object, ...], kwargs: dict[str, object], outer: Scope | None) -> Work:
     """A call as history and predictions see it."""
     work = work_inside(outer, spec.name)
     work.priority, work.origin = spec.priority, spec.origin

@@ -48,7 +48,7 @@ class Attempt(Effects):
     keys_given: dict[bytes, int] | None = None
     """How many like calls inside it have been given an idempotency key."""
 
-    def __init__(self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Scope | None) -> None:
+    def __init__(self, spec: Spec, args: tuple[object, ...], kwargs: dict[str, object], outer: Scope | None) -> None:
         self.spec = spec
         self.args = args
         self.kwargs = kwargs

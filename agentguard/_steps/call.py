@@ -27,7 +27,7 @@ _UNCHECKED_DEPTH = 16
 _FRAMES_TO_SPARE = 100
 
 
-async def call_step(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+async def call_step(spec: Spec, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
     outer = current.get(inherited[0])
     attempt = Attempt(spec, args, kwargs, outer)
     parent = attempt.parent

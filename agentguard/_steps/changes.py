@@ -51,7 +51,7 @@ def _glance_at(value: object, depth: int = 2) -> object:
         return id(value)
     if not depth or len(parts) > _MOST_GLANCED:
         return len(parts)
-    return [_glance_at(part, depth - 1) for part in parts]
+    return [_glance_at(part, depth - 1) for part in list(parts)]
 
 
 def _waits_for_helpers(attempt: object, awaited: object) -> bool:
@@ -128,7 +128,7 @@ class ArgumentWatch:
             try:
                 resume, given = attempt.send, (yield awaited)
             except BaseException as error:
-                resume, given = attempt.throw, error  # type: ignore[assignment]
+                resume, given = attempt.throw, error
             suspended: set[str] = set()
             self._glance(suspended)
             if suspended:

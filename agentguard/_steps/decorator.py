@@ -76,7 +76,7 @@ def step(
     attempts: int | None = None,
     backoff: Seconds | None = None,
     retry_on: type[BaseException] | Sequence[type[BaseException]] | Callable[[Exception], bool] | None = None,
-    fallback: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+    fallback: Callable[..., object] | Sequence[Callable[..., object]] | None = None,
     hedge: Seconds | Literal["p95"] | bool | None = None,
     breaker: Breaker | bool | None = None,
     reserve: Seconds | None = None,
@@ -165,7 +165,7 @@ def _invoker(spec: Spec) -> Invoke:
     return function
 
 
-async def _run_plain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+async def _run_plain(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     if threads.runs_in_place():
         return await threads.call_in_place(function, args, kwargs)
     attempt = current_attempt()
@@ -208,11 +208,11 @@ def _wrap(spec: Spec, *bound: object) -> Any:
         wrapper = stream_function(spec, bound)
     elif bound:
 
-        async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        async def wrapper(*args: object, **kwargs: object) -> Any:
             return await call_step(spec, bound + args, kwargs)
     else:
 
-        async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        async def wrapper(*args: object, **kwargs: object) -> Any:
             return await call_step(spec, args, kwargs)
 
     def with_options(**options: Unpack[StepOptions]) -> Any:

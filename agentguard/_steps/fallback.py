@@ -16,7 +16,7 @@ _CLEANUP_SHARE = 0.9
 """Of the time left, what a fallback's own clean-ups may take before its value is returned without them."""
 
 
-async def fall_back(attempt: Attempt, error: Exception) -> Any:
+async def fall_back(attempt: Attempt, error: Exception) -> object:
     attempt_ended(attempt, "fallback", error)
     if (journaled := attempt.journaled) is not None:
         if not attempt.spec.idempotent:

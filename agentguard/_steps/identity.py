@@ -4,7 +4,6 @@ import functools
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 import msgpack
 
@@ -59,7 +58,7 @@ class Identifier:
         self.signature = signature_of(function, follow_wrapped=False) if checked else None
         self._fitting: set[tuple[object, ...]] = set()
 
-    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], object]:
+    def arguments(self, args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[dict[str, object], object]:
         """The arguments by name, so that f(1) and f(x=1) are one call, and apart from them the receiver."""
         if self.signature is not None and (shape := (len(args), *kwargs)) not in self._fitting:
             try:
@@ -77,7 +76,7 @@ class Identifier:
             arguments["*"] = args[len(self.positional) :]
         return arguments, self.receiver if self.receiver_name is None else arguments.pop(self.receiver_name, None)
 
-    def counted(self, arguments: dict[str, Any], step: KnownStep, cause: Exception | None) -> dict[str, Any]:
+    def counted(self, arguments: dict[str, object], step: KnownStep, cause: Exception | None) -> dict[str, object]:
         """Those that identify the call. ``cause`` is the error that a fallback was given."""
         changed = step.earlier_defaults
         counted = {}
@@ -92,9 +91,9 @@ class Identifier:
 
     def identifying(
         self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        arguments: dict[str, Any],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        arguments: dict[str, object],
         step: KnownStep,
         cause: Exception | None,
     ) -> object:
@@ -131,7 +130,7 @@ def identifier_of(spec: Spec) -> Identifier:
     return spec.identifier
 
 
-def scalars_digest(arguments: dict[str, Any]) -> bytes | None:
+def scalars_digest(arguments: dict[str, object]) -> bytes | None:
     """``fingerprint(arguments)`` in half the time, if they are all strings, numbers and the like."""
     global _packer
     if not IMMUTABLE.issuperset(map(type, arguments.values())):
@@ -171,7 +170,7 @@ def loose_digest(value: object) -> bytes | None:
 
 
 def inner_key(
-    outer_key: str, given: dict[bytes, int], spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]
+    outer_key: str, given: dict[bytes, int], spec: Spec, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> str:
     """The idempotency key of a call inside a step, outside a run. ``given`` counts the like calls before it."""
     identifier = identifier_of(spec)

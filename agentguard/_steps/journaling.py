@@ -189,7 +189,7 @@ class Preview:
     def has_results(self) -> bool:
         return bool(self._group.journal.state.results)
 
-    def is_saved(self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def is_saved(self, spec: Spec, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
         identifier, group = identifier_of(spec), self._group
         step = group.journal.steps.meet(identifier.identity)
         try:

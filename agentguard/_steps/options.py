@@ -35,7 +35,7 @@ class StepOptions(TypedDict, total=False):
     attempts: int | None
     backoff: Seconds | None
     retry_on: type[BaseException] | Sequence[type[BaseException]] | Callable[[Exception], bool] | None
-    fallback: Callable[..., Any] | Sequence[Callable[..., Any]] | None
+    fallback: Callable[..., object] | Sequence[Callable[..., object]] | None
     hedge: Seconds | Literal["p95"] | bool | None
     breaker: Breaker | bool | None
     reserve: Seconds | None
@@ -72,7 +72,7 @@ def signature_of(function: Callable[..., object], *, follow_wrapped: bool = True
     return inspect.signature(function, follow_wrapped=follow_wrapped)
 
 
-def receiver_name(function: Any) -> str | None:
+def receiver_name(function: object) -> str | None:
     """``self`` or ``cls``, if the function was defined in a class and takes that first."""
     if not inspect.isfunction(function) or function.__qualname__.rpartition(".")[0][-1:] in ("", ">"):
         return None
@@ -182,14 +182,14 @@ def _function(option: str, value: Any) -> Any:
     return value
 
 
-def _functions(option: str, value: Any) -> tuple[Callable[..., Any], ...]:
+def _functions(option: str, value: object) -> tuple[Callable[..., Any], ...]:
     functions = tuple(value) if isinstance(value, list | tuple) else (value,)
     for function in functions:
         checks.function(option, function)
     return functions
 
 
-def _predicate(option: str, value: Any) -> RetryRule:
+def _predicate(option: str, value: object) -> RetryRule:
     if callable(value) and not isinstance(value, type):
         return retry_rule(_function(option, value))
     kinds = tuple(value) if isinstance(value, list | tuple | set) else (value,)
@@ -198,7 +198,7 @@ def _predicate(option: str, value: Any) -> RetryRule:
     return retry_rule(kinds)
 
 
-def _delay(option: str, value: Any) -> float | Literal["p95", True] | None:
+def _delay(option: str, value: object) -> float | Literal["p95", True] | None:
     if isinstance(value, bool):
         return value or None
     if value == "p95":
@@ -208,19 +208,19 @@ def _delay(option: str, value: Any) -> float | Literal["p95", True] | None:
     return checks.seconds(option, value)
 
 
-def _whole_number(option: str, value: Any) -> int:
+def _whole_number(option: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{option} must be a whole number, not {value!r}")
     return value
 
 
-def _pool(option: str, value: Any) -> Slots:
+def _pool(option: str, value: object) -> Slots:
     if not isinstance(value, Slots):
         raise TypeError(f"{option} must be an agentguard.scheduling.Pool, not {type(value).__name__}")
     return value
 
 
-def _breaker(option: str, value: Any) -> Breaker | None:
+def _breaker(option: str, value: object) -> Breaker | None:
     if isinstance(value, bool):
         return Breaker() if value else None
     if not isinstance(value, Breaker):

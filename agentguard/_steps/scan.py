@@ -92,8 +92,8 @@ async def scan(
         step = _predicted(step, items, on_promise)
 
     outer = current_scope()
-    context = outer and outer.call
-    run = context and context.run
+    context = None if outer is None else outer.call
+    run = None if context is None else context.run
     spec = spec_of(step)
     if spec is not None and run is not None:
         require_stated(spec)

@@ -32,8 +32,8 @@ class _ConsumerLeft(BaseException):
     pass
 
 
-def stream_function(spec: Spec, bound: tuple[object, ...]) -> Callable[..., AsyncGenerator[Any, None]]:
-    async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
+def stream_function(spec: Spec, bound: tuple[object, ...]) -> Callable[..., AsyncGenerator[object, None]]:
+    async def wrapper(*args: object, **kwargs: object) -> AsyncGenerator[object, None]:
         channel = _Channel(spec)
         channel.loop.spawn(functools.partial(channel.produce, bound + args, kwargs))
         try:
@@ -56,7 +56,7 @@ def stream_function(spec: Spec, bound: tuple[object, ...]) -> Callable[..., Asyn
 class _Channel:
     def __init__(self, spec: Spec) -> None:
         self.loop = loop = running_loop()
-        self.items: deque[Any] = deque()
+        self.items: deque[object] = deque()
         self.error: BaseException | None = None
         self.done = loop.flag()
         self._spec = spec
@@ -64,7 +64,7 @@ class _Channel:
         self._wanted = loop.flag()
         self._scope = loop.scope()
         self._closed = False
-        self._handed_over: list[Any] = []
+        self._handed_over: list[object] = []
         """Kept only in a run, where they are the call's result."""
         self.task = loop.current_task()
         self._before = our_variables(contextvars.copy_context())
@@ -76,7 +76,7 @@ class _Channel:
             if variable.name == "agentguard.trail" and variable.get() is self._before.get(variable):
                 variable.set(value)
 
-    async def take(self, items: list[Any]) -> None:
+    async def take(self, items: list[object]) -> None:
         self._handed_over += copy.deepcopy(items)
         for item in items:
             await self._pass(item)
@@ -98,7 +98,7 @@ class _Channel:
         finally:
             self._scope.cancel()
 
-    async def produce(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    async def produce(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         spec = copy.copy(self._spec)
         spec.invoke, spec.consumer = self._run_generator, self
         spec.fallbacks = tuple(functools.partial(self._run_fallback, fallback) for fallback in spec.fallbacks)
@@ -114,16 +114,16 @@ class _Channel:
         self.done.set()
         self._ready.set()
 
-    async def _run_generator(self, /, *args: Any, **kwargs: Any) -> list[Any]:
+    async def _run_generator(self, /, *args: object, **kwargs: object) -> list[object]:
         generator = self._spec.function(*args, **kwargs)
         if self._spec.options.get("isolate") == "task":
             return await run_in_task(self._pump, (generator, self._spec.first_item), {})  # type: ignore[no-any-return]
         return await self._pump(generator, self._spec.first_item)
 
-    async def _run_fallback(self, fallback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+    async def _run_fallback(self, fallback: Callable[..., object], /, *args: object, **kwargs: object) -> list[object]:
         return await self._pump(_items_of(await call_hook(fallback, *args, **kwargs)), None)
 
-    async def _pump(self, generator: AsyncGenerator[Any, None], first_item: float | None) -> list[Any]:
+    async def _pump(self, generator: AsyncGenerator[object, None], first_item: float | None) -> list[object]:
         scope = current_scope()
         assert scope is not None
         async with aclosing(generator):
@@ -140,7 +140,7 @@ class _Channel:
             except StopAsyncIteration:
                 return self._handed_over
 
-    async def _first(self, generator: AsyncIterator[Any], scope: Scope, seconds: float | None) -> Any:
+    async def _first(self, generator: AsyncIterator[object], scope: Scope, seconds: float | None) -> object:
         if seconds is None:
             return await anext(generator)
 
@@ -155,7 +155,7 @@ class _Channel:
         finally:
             timer.cancel()
 
-    async def _hand_over(self, item: Any, scope: Scope) -> None:
+    async def _hand_over(self, item: object, scope: Scope) -> None:
         attempt = current_attempt()
         attempt.forbid_retry()  # A retry would hand the same items over again.
         if attempt.journaled is not None:
@@ -167,7 +167,7 @@ class _Channel:
         finally:
             scope.last_beat = scope.now()
 
-    async def _pass(self, item: Any) -> None:
+    async def _pass(self, item: object) -> None:
         self.items.append(item)
         self._wanted = self.loop.flag()
         self._ready.set()
@@ -177,7 +177,7 @@ class _Channel:
             raise _ConsumerLeft
 
 
-async def _items_of(result: Any) -> AsyncGenerator[Any, None]:
+async def _items_of(result: object) -> AsyncGenerator[object, None]:
     """A fallback's items if it is a generator, else its value as the one item."""
     if isinstance(result, AsyncIterable):
         async for item in result:
