@@ -19,16 +19,28 @@ class SharedLimits(Protocol):
     """Records that many processes change in turn. The methods block, and raise ``StoreError`` as a store's do."""
 
     def read(self, name: str) -> LimitRecord:
-        """Return the record of this name."""
+        """Return a record.
+
+        Args:
+            name: The pool's name.
+        """
 
     def swap(self, name: str, old: bytes | None, new: bytes, *, announce: bool) -> bool:
         """Write ``new`` only if the record still holds ``old``, and return whether it did.
 
-        With ``announce``, those who watch the record must hear of the write.
+        Args:
+            name: The pool's name.
+            old: What was read, or None if there was no record.
+            new: What to write.
+            announce: Whether those who watch the record must hear of the write.
         """
 
     def watch(self, name: str) -> Generator[bool, None, None]:
-        """Yield true once listening has begun and after each announced write, and false after a second of quiet."""
+        """Yield true once listening has begun and after each announced write, and false after a second of quiet.
+
+        Args:
+            name: The pool's name.
+        """
 
 
 @runtime_checkable

@@ -22,8 +22,15 @@ def guard(peer: Peer, *, max_seconds: float | timedelta | None = None, idle: flo
     """Guard an MCP ``Client``, before it is entered, or an ``MCPServer`` or ``Server``, and return it.
 
     A client holds each request to the current budget, sends the time left, and takes progress as heartbeats.
-    A server runs each tool under its caller's time, but for at most ``max_seconds``, and for at most ``idle``
-    without a heartbeat. Guarding again is harmless; a server takes the new limits.
+    A server runs each tool under its caller's time and caps. Guarding again is harmless; a server takes the new limits.
+
+    Args:
+        peer: The client or the server.
+        max_seconds: On a server, the longest that a tool may take, whatever its caller allows.
+        idle: On a server, the longest that a tool may go without a heartbeat.
+
+    Returns:
+        ``peer`` itself.
     """
     if isinstance(peer, MCPServer | Server):
         added = ServerGuard(max_seconds, idle)

@@ -4,6 +4,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import redis
 
 import agentguard as ag
 from agentguard_celery import RemoteError
@@ -60,6 +61,20 @@ def test_a_cancelled_caller_stops_the_worker(tasks):
 
     asyncio.run(main())
     eventually(lambda: tasks.log() == ["started", "stopped"])
+
+
+def test_a_call_that_is_cancelled_in_the_queue_never_starts(deploy):
+    async def main():
+        call = asyncio.create_task(tasks.guard.remote(tasks.misbehave)("hang"))
+        await asyncio.to_thread(eventually, lambda: redis.Redis.from_url(tasks.URL).llen(str(tasks.FOLDER)))
+        call.cancel()
+        await asyncio.wait([call])
+
+    with deploy() as tasks:
+        asyncio.run(main())
+        tasks.start_worker("-P", "solo")
+        tasks.look.delay().get(60)
+        assert tasks.log() == ["look"]
 
 
 @pytest.mark.parametrize("whose", ["the caller's", "the worker's"])
