@@ -30,7 +30,8 @@ _lasting: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 def drive(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine that waits only through ``Loop``, in this thread, and return its result."""
     outer = this_thread.blocking
-    loop = this_thread.blocking = _loop_for(current_scope())
+    scope = current_scope()
+    loop = this_thread.blocking = _own.loop if scope is None or scope.now is time.monotonic else _loop_for(scope)
     outer_native, loop.native = loop.native, native_loop()
     try:
         coroutine.send(None)
@@ -45,11 +46,10 @@ def drive(coroutine: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("blocking code was handed something to await, which needs an event loop")
 
 
-def _loop_for(scope: Scope | None) -> "BlockingLoop":
-    if scope is not None and scope.now is not time.monotonic:
-        virtual = getattr(scope.now, "__self__", None)
-        if isinstance(virtual, VirtualEventLoop) and not virtual.is_closed() and virtual is not native_loop():
-            return _VirtualBlockingLoop(virtual)
+def _loop_for(scope: Scope) -> "BlockingLoop":
+    virtual = getattr(scope.now, "__self__", None)
+    if isinstance(virtual, VirtualEventLoop) and not virtual.is_closed() and virtual is not native_loop():
+        return _VirtualBlockingLoop(virtual)
     return _own.loop
 
 

@@ -224,7 +224,7 @@ class Scope:
         if self.share is not None or self.meter is not None:
             self._open_caps()
         self.deadline = deadline
-        if self.reschedulable:
+        if reschedulable := self.reschedulable:
             self.last_beat = now
             if self.expired_scope() is not None:
                 self._enter_expired()
@@ -235,14 +235,13 @@ class Scope:
             self.span = spans.Span(self.name or "", {})
         if loop is not None and (task := loop.current_task()) is not None:
             self.loop = loop
-            if deadline != inf or self.reschedulable or self.detached:
+            if deadline != inf or reschedulable or self.detached:
                 # Also when the parent's deadline is the earlier: its scope may be another task's, or behind a shield.
-                scope = self.cancel_scope = loop.scope(deadline=deadline, shield=self.detached)
-                scope.__enter__()
+                self.cancel_scope = loop.enter_scope(deadline, self.detached)
             loop.live[self] = task
             if not loop.watched:
                 watchdog.watch(loop)
-        if self.reschedulable:
+        if reschedulable:
             if self.idle is not None:
                 self._watch_idle()
             if self.attempt_limit is not None and loop is not None:
@@ -463,17 +462,20 @@ class Scope:
         except ValueError:
             self._disarm()
             raise RuntimeError(f"budget {self.path!r} {_MISUSE}") from None
-        if self.loop is not None:
-            del self.loop.live[self]
+        loop, cancel_scope = self.loop, self.cancel_scope
+        if loop is not None:
+            del loop.live[self]
+            if cancel_scope is not None:
+                loop.forget_scope(cancel_scope)
         if self.reschedulable:
-            if self.loop is None:
+            if loop is None:
                 self._check_idle(self.now())
             self._unlink()
         now = self.ended = self.now()
         if exc is not None:
             return self._leave_by(exc)
-        if self.cancel_scope is not None:
-            self.cancel_scope.__exit__(None, None, None)
+        if cancel_scope is not None:
+            cancel_scope.__exit__(None, None, None)
         if now >= self.deadline:
             return self._leave_late()
         self._close()

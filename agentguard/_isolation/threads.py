@@ -157,7 +157,7 @@ def is_async(function: object) -> bool:
 
 async def resolve(result: Any) -> Any:
     """A lambda, or a decorator's plain wrapper, may hand back a coroutine."""
-    return await result if inspect.isawaitable(result) else result
+    return await result if hasattr(type(result), "__await__") else result
 
 
 def check_room() -> None:

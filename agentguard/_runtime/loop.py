@@ -15,6 +15,8 @@ from typing import Any, Protocol
 import anyio
 import anyio.lowlevel
 
+from agentguard._runtime.deadlines import Deadlines
+
 
 class Interrupted(BaseException):
     """What a blocking wait raises when its budget runs out, where an event loop would cancel the task."""
@@ -55,6 +57,9 @@ class Loop:
     current_task: Callable[[], object]
     scope: type[anyio.CancelScope]
     """The back end's own class: ``anyio.CancelScope()`` would detect the back end on every call."""
+    enter_scope: Callable[[float, bool], anyio.CancelScope]
+    """Enter a budget's cancel scope, with its deadline and its shield. Give it to ``forget_scope`` on leaving."""
+    forget_scope: Callable[[Any], None]
     virtual = False
     blocking = False
     """Whether it stands in for an event loop in blocking code. It then has no tasks and no ``scope``."""
@@ -156,6 +161,8 @@ class _AsyncioLoop(Loop):
         self.call_at = native.call_at
         self.current_task = asyncio.current_task
         self.virtual = hasattr(native, "real_work")
+        deadlines = Deadlines(native, self.now, exact=self.virtual)
+        self.enter_scope, self.forget_scope = deadlines.enter, deadlines.forget
         self._tasks: set[asyncio.Task[None]] = set()
 
     def call_soon(self, callback: Callable[..., object], *args: object) -> bool:
@@ -188,6 +195,8 @@ class _TrioLoop(Loop):
         self.now = clock.current_time
         self.virtual = hasattr(clock, "autojump_threshold")  # trio.testing.MockClock
         self.flag = trio.Event
+        self.enter_scope = lambda deadline, shield: self.scope(deadline=deadline, shield=shield).__enter__()
+        self.forget_scope = lambda scope: None
         self.call_at = self._call_at
         self.current_task = trio.lowlevel.current_task
 

@@ -41,7 +41,7 @@ def hook(lend: Lend) -> None:
         future.add_done_callback(lambda _: give_back())
         return future
 
-    functools.update_wrapper(submit, plain_submit)
+    submit.__doc__ = plain_submit.__doc__
     ThreadPoolExecutor.submit = submit  # type: ignore[method-assign, assignment]
 
 

@@ -482,3 +482,26 @@ def test_the_virtual_clock_waits_for_the_default_executor_to_close():
     with warnings.catch_warnings(record=True, action="always") as seen:
         ag.testing.run(main, patience=0)
     assert not [each for each in seen if "executor" in str(each.message)]
+
+
+@on_real_backends
+def test_budgets_that_ended_early_neither_hide_nor_hasten_a_deadline(backend):
+    async def main():
+        with ag.budget(0.2, optional=True) as outer:
+            for number in range(1000):  # Enough for the shared timer to sweep, with deadlines on both sides.
+                with ag.budget(0.1), ag.detached(0.1 + number / 1000):
+                    pass
+            await anyio.sleep(600)
+        return outer.elapsed
+
+    assert 0.199 <= run_really(backend, main) < 600
+
+
+@virtual
+async def test_the_virtual_clock_does_not_jump_to_a_budget_that_has_ended():
+    with ag.budget(60):
+        await anyio.sleep(1)
+    woken, loop = asyncio.Event(), asyncio.get_running_loop()
+    threading.Timer(0.05, loop.call_soon_threadsafe, [woken.set]).start()
+    await woken.wait()
+    assert anyio.current_time() == 1
