@@ -14,6 +14,7 @@ import anyio
 
 from agentguard._base.error_facts import out_of_money
 from agentguard._base.errors import BudgetExceeded, Reason, leaves
+from agentguard._base.origins import find_origins_with
 from agentguard._budgets import reports, timings, watchdog
 from agentguard._budgets.context import CallContext
 from agentguard._budgets.meters import NONE, Meter, Spend, SpendBook, caps_among
@@ -23,7 +24,6 @@ from agentguard._runtime import thread_pools
 from agentguard._runtime.loop import Interrupted, Loop, Timer, find_loop
 from agentguard._telemetry import spans
 from agentguard._telemetry.events import Degraded, Overrun, Slow, Timeout, emit
-from agentguard._telemetry.origins import find_origins_with
 
 current: ContextVar["Scope | None"] = ContextVar("agentguard.budget")
 # The scope that started this process, if any: the parent of those that have no other.

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import anyio
 import anyio.lowlevel
 
+from agentguard._base.origins import EventOrigin
 from agentguard._runtime.deadlines import Deadlines
 
 
@@ -44,6 +45,8 @@ class OpenScope(Protocol):
 
     @property
     def parent(self) -> "OpenScope | None": ...
+    @property
+    def call(self) -> EventOrigin | None: ...
     @property
     def path(self) -> str: ...
 

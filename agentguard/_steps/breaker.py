@@ -6,9 +6,9 @@ from collections.abc import Callable
 from agentguard._base import checks
 from agentguard._base.checks import Seconds
 from agentguard._base.errors import BreakerOpen
+from agentguard._base.origins import EventOrigin
 from agentguard._runtime.loop import find_loop
 from agentguard._telemetry.events import BreakerChanged, emit
-from agentguard._telemetry.origins import EventOrigin
 
 
 def shared_clock() -> Callable[[], float]:

@@ -9,8 +9,8 @@ from typing import ClassVar
 from agentguard._base import checks
 from agentguard._base.errors import Reason
 from agentguard._base.logs import describe, log
+from agentguard._base.origins import EventOrigin, current_origin
 from agentguard._telemetry import metrics, spans
-from agentguard._telemetry.origins import EventOrigin, current_origin
 
 
 @dataclass(frozen=True, slots=True)
