@@ -118,7 +118,7 @@ class _RemoteCall:
                 del self._stop_keys[task_id]
                 self._inbox.drop(task_id)
                 if state != messages.DUPLICATE:
-                    return value if state == states.SUCCESS else self._not_run(value)  # type: ignore[no-any-return]
+                    return value if state == states.SUCCESS else self._not_run(value)
         return None
 
     def _hear(self, news: dict[str, Any]) -> None:

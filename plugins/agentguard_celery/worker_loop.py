@@ -114,7 +114,7 @@ class Job(Generic[T]):
 
     async def _main(self) -> None:
         try:
-            self._result = await self._drive(self._function())  # type: ignore[misc]
+            self._result = await self._drive(self._function())
         except BaseException as error:
             self._error = error
 
