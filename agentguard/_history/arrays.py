@@ -22,6 +22,7 @@ class Labels:
     codes: NDArray[Any]
 
     def among(self, *wanted: str | None) -> Mask:
+        """Select the rows whose text is one of ``wanted``."""
         return np.array([name in wanted for name in self.names], dtype=bool).take(self.codes)
 
     def tally(self, mask: Mask, weights: Floats | None = None) -> NDArray[Any]:

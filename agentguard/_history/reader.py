@@ -12,7 +12,12 @@ from agentguard._stores.protocol import Store
 
 
 class Follower:
-    """One reader's place in the log. Use it from one thread at a time."""
+    """One reader's place in the log. ``History.follow`` gives one. Use it from one thread at a time.
+
+    Args:
+        store: The store that holds the history.
+        own_ids: Gives the ids of the rows that this process wrote, which ``poll`` leaves out.
+    """
 
     def __init__(self, store: Store, own_ids: Callable[[], Ranges]) -> None:
         self._store = store
@@ -29,6 +34,7 @@ class Follower:
         return self.look(limit)
 
     def look(self, limit: int) -> list[HistoryRow]:
+        """Return up to ``limit`` rows that have not been seen yet, those of this process included."""
         seen, known = self._seen.copy(), self._known.copy()
         rows = _newest(list(index.scan(self._store, seen, known)), limit)
         # Forget the ids of rows that have been dropped from the store.

@@ -17,6 +17,10 @@ class Table:
     """All of a store's history at one moment, in the order it was stored. Get one from ``Table.load``.
 
     Columns are unpacked on first use.
+
+    Args:
+        parts: The stored rows.
+        entries: The keys of the segments that they came from, for ``is_current``.
     """
 
     def __init__(self, parts: Sequence[Part], entries: Iterable[SegmentKey] = ()) -> None:

@@ -94,3 +94,9 @@ def test_a_frameworks_span_around_ours_is_no_second_run(read):
     outer = {"traceId": "t", "id": "1", "name": "execute_tool scan", "timestamp": START * 1e6, "duration": 2e6}
     ours = outer | {"id": "2", "parentId": "1", "duration": 1e6, "tags": {"agentguard.outcome": "ok"}}
     assert read(json.dumps([outer, ours])) == [row(0)]
+
+
+def test_an_attempt_that_was_recorded_late_is_known_by_its_length(store):
+    record(store, [row(0.2, duration=0.75)])
+    assert import_file(store, zipkin("trace.json", ("a", 0, 0.75), ("b", 0.01, 0.76))).added == 1
+    assert sorted(each.duration for each in stored(store)) == [0.75, 0.76]

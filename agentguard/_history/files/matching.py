@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +15,25 @@ from agentguard._history.segments.format import Part
 TRACED = 1 << 63
 """Rows that came from a trace have ids from here up. Their times are a span's, and not exactly the attempt's."""
 
-_OVERHEAD = 2.0
-"""A step's span also covers looking for a saved result and saving the new one, for up to this many seconds."""
-_LAG = 0.025
-"""A row's start is worked out when its attempt has ended, from another clock than a span's."""
 _ROUNDING = 2.5e-6
+
+
+class _Fit(NamedTuple):
+    """How near a span must be to a row, in seconds, for the two to be one run."""
+
+    lag: float
+    """How far the row may stick out of the span."""
+    overhead: float
+    """How far the span may stick out at either end."""
+    difference: float = inf
+    """How much their lengths may differ."""
+
+
+_SAME_SPAN = _Fit(_ROUNDING, _ROUNDING)
+_ATTEMPTS_SPAN = _Fit(0.5, 0.5, _ROUNDING)
+"""A retried attempt's span has the row's own length. Each start is worked out afterwards, late on a busy machine."""
+_STEPS_SPAN = _Fit(0.025, 2.0)
+"""A step's span also covers looking for a saved result, and saving the new one."""
 
 Hashes = NDArray[np.uint64]
 
@@ -63,10 +78,10 @@ def new_rows(offered: RunKeys, stored: RunKeys) -> Mask:
     new = _unpaired(offered.whole, stored.whole)
     if new.any() and (offered.traced.any() or stored.traced.any()):
         free = _unpaired(stored.whole, offered.whole)
-        # The same span in another format; a span of a recorded attempt; a recorded attempt of an imported span.
-        _pair(offered, new, offered.traced, stored, free, stored.traced, _ROUNDING, _ROUNDING)
-        _pair(offered, new, offered.traced, stored, free, ~stored.traced, _LAG, _OVERHEAD)
-        _pair(stored, free, stored.traced, offered, new, ~offered.traced, _LAG, _OVERHEAD)
+        _pair(offered, new, offered.traced, stored, free, stored.traced, _SAME_SPAN)
+        for fit in (_ATTEMPTS_SPAN, _STEPS_SPAN):  # whichever of a span and its attempt came first
+            _pair(offered, new, offered.traced, stored, free, ~stored.traced, fit)
+            _pair(stored, free, stored.traced, offered, new, ~offered.traced, fit)
     return new
 
 
@@ -82,16 +97,20 @@ def _pair(
     rows: RunKeys,
     open_rows: Mask,
     is_row: Mask,
-    lag: float,
-    overhead: float,
+    fit: _Fit,
 ) -> None:
     """Pair spans with rows of their task that lie just inside them, and take both off the open ones."""
+    lag, overhead, difference = fit
     outer = np.flatnonzero(open_spans & is_span)
     if not len(outer):
         return
     during = (rows.end >= spans.start[outer].min() - lag) & (rows.start <= spans.end[outer].max() + lag)
     inner = np.flatnonzero(open_rows & is_row & during)
     # Taking the spans that end first, each with the earliest row that fits, leaves the fewest unpaired.
+    if difference < inf and len(inner):  # most spans have no row of their length, and need no search
+        lengths = np.sort((rows.end - rows.start)[inner])
+        own = (spans.end - spans.start)[outer]
+        outer = outer[np.searchsorted(lengths, own - difference) < np.searchsorted(lengths, own + difference)]
     outer = outer[np.isin(spans.task[outer], rows.task[inner])]
     outer, inner = outer[np.argsort(spans.end[outer])], inner[np.argsort(-rows.start[inner])]
     waiting: dict[int, list[tuple[float, float, int]]] = {}  # the latest first, so that taking one moves few
@@ -101,6 +120,7 @@ def _pair(
         near = waiting[task]
         earliest, latest = (bisect_left(near, (-moment,)) for moment in (start - lag, min(start + overhead, end + lag)))
         for place in range(earliest - 1, latest - 1, -1):
-            if end - overhead <= near[place][1] <= end + lag:
+            row_start, row_end = -near[place][0], near[place][1]
+            if end - overhead <= row_end <= end + lag and abs(row_end - row_start - (end - start)) <= difference:
                 open_spans[span] = open_rows[near.pop(place)[2]] = False
                 break
