@@ -122,11 +122,13 @@ class _Leases:
         first = store.acquire("run", "first", _LONG)
 
         def write_until_refused() -> int:
-            for position in range(100_000):
+            for position in range(40):
+                started = time.monotonic()
                 if (answer := _add(store, first, position, b"%d" % position)) is not None:
                     assert isinstance(answer, RunLocked)
                     return position
-                time.sleep(0.001 * position)
+                # The gaps grow until a takeover fits in one, however slow the store or the machine is.
+                time.sleep(min(5.0, (time.monotonic() - started + 0.001) * (1.5**position - 1)))
             raise AssertionError("the old owner was never refused")
 
         with ThreadPoolExecutor(1) as thread:

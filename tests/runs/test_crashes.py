@@ -12,6 +12,7 @@ import pytest
 
 import agentguard as ag
 from agentguard import runs
+from agentguard.stores import open_store
 from tests.stores.servers import shared_store_url  # noqa: F401
 from tests.support import eventually, run_script, start_script
 
@@ -68,7 +69,8 @@ def test_a_lease_outlasts_a_blocked_loop_but_not_a_pause_and_the_stale_owner_doe
     with start_script(SCRIPT, shared_store_url, run_id, "block", stdin=subprocess.PIPE) as first:
         try:
             assert first.stdout.readline() == "inside\n"
-            time.sleep(2)
+            first_lease_ends = open_store(shared_store_url).entry(run_id).updated_at + 1.5
+            eventually(lambda: time.time() > first_lease_ends)
             assert run_script(SCRIPT, shared_store_url, run_id, "live") == (0, "RunLocked\n")
             pause(first.pid, shared_store_url)
             eventually(lambda: runs.inspect_run(run_id, store=shared_store_url).owner is None)

@@ -113,6 +113,7 @@ def running_postgres():
 def running_minio():
     """Run MinIO with one bucket, and give its port."""
     import botocore.session
+    from botocore.exceptions import BotoCoreError, ClientError
 
     port = free_port()
     key, secret = AWS_ENVIRONMENT["AWS_ACCESS_KEY_ID"], AWS_ENVIRONMENT["AWS_SECRET_ACCESS_KEY"]
@@ -122,8 +123,10 @@ def running_minio():
         client = botocore.session.get_session().create_client("s3", endpoint_url=f"http://127.0.0.1:{port}")
 
         def made():
-            with suppress(client.exceptions.ClientError):  # It listens before it is ready.
-                return client.create_bucket(Bucket=BUCKET)
+            with suppress(ClientError, BotoCoreError):  # It listens before it is ready.
+                with suppress(client.exceptions.BucketAlreadyOwnedByYou):  # An earlier try's answer was lost.
+                    client.create_bucket(Bucket=BUCKET)
+                return True
 
         eventually(made)
         yield port
