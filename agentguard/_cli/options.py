@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
@@ -11,10 +12,19 @@ EXIT_INCOMPLETE = 1
 EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
 
-store_option = click.option(
-    "--store", metavar="URL", help="The store. [default: $AGENTGUARD_STORE, else SQLite under ./.agentguard/]"
-)
+Command = TypeVar("Command", bound=Callable[..., object])
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def store_option(command: Command) -> Command:
+    """Give a click command the ``--store URL`` option, which it receives as ``store``.
+
+    Args:
+        command: The command's function.
+    """
+    text = "The store. [default: $AGENTGUARD_STORE, else SQLite under ./.agentguard/]"
+    return click.option("--store", metavar="URL", help=text)(command)
 
 
 def print_json(value: object) -> None:
@@ -29,7 +39,11 @@ def console(*, stderr: bool = False) -> Any:
 
 
 def plain(text: str) -> str:
-    """Users' text with its control characters spelled out, so that it cannot drive the terminal."""
+    """Users' text with its control characters spelled out, so that it cannot drive the terminal.
+
+    Args:
+        text: Any text, such as a file name or an error message.
+    """
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)
 
 
