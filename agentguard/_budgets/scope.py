@@ -214,13 +214,15 @@ class Scope:
         now = self.started = self.now()
 
         deadline = now + self.seconds
+        can_be_ended = self.reschedulable or self.detached
         if parent is not None:
             if parent.now is not self.now:
                 self._skew = 0.0 if parent.now == self.now else now - parent.now()
             if parent.reschedulable:
                 self.reschedulable = True
                 parent._adopt_child(self)
-            deadline = self._earliest(parent)
+            if parent.deadline != inf:
+                deadline = self._earliest(parent)
         if self.share is not None or self.meter is not None:
             self._open_caps()
         self.deadline = deadline
@@ -235,7 +237,8 @@ class Scope:
             self.span = spans.Span(self.name or "", {})
         if loop is not None and (task := loop.current_task()) is not None:
             self.loop = loop
-            if deadline != inf or reschedulable or self.detached:
+            # What only an enclosing scope can end needs no cancel scope if its parent, in the same task, has that job.
+            if deadline != inf or can_be_ended or (reschedulable and parent and loop.live.get(parent) is not task):
                 # Also when the parent's deadline is the earlier: its scope may be another task's, or behind a shield.
                 self.cancel_scope = loop.enter_scope(deadline, self.detached)
             loop.live[self] = task
