@@ -4,7 +4,7 @@ from agentguard._runs.admin import cancel, delete_run, list_runs, match, prune_r
 from agentguard._runs.budget_log import BudgetInfo
 from agentguard._runs.context import acted_on, in_run, note
 from agentguard._runs.inspection import CallInfo, RunInfo, SessionInfo, Unloaded, inspect_run
-from agentguard._runs.journal import Retry
+from agentguard._runs.journal import EngineRetry
 from agentguard._runs.progress import RunProgress
 from agentguard._runs.run import Run
 from agentguard._runs.spending import CapInfo
@@ -17,7 +17,7 @@ __all__ = [
     "BudgetInfo",
     "CallInfo",
     "CapInfo",
-    "Retry",
+    "EngineRetry",
     "Run",
     "RunEntry",
     "RunInfo",

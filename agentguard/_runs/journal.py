@@ -200,6 +200,3 @@ class Journal:
         vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), text]  # As add_note(), also if it is frozen.
         if self.is_news("replayed failure"):
             log.warning("%s", text)
-
-
-Retry = EngineRetry

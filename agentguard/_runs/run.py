@@ -17,7 +17,7 @@ from agentguard._codec.encoding import encode
 from agentguard._runs import inbox, leases, records, retention
 from agentguard._runs.context import TopOfRun
 from agentguard._runs.control import Parked, RunControl, RunParked, run_cancelled
-from agentguard._runs.journal import Journal, Retry, outlast
+from agentguard._runs.journal import EngineRetry, Journal, outlast
 from agentguard._runs.spending import RunSpendBook
 from agentguard._runs.states import AFTER_SESSION
 from agentguard._runs.store_calls import StoreCall
@@ -46,7 +46,7 @@ class _Options(NamedTuple):
     lease: float
     wait: float
     inputs: bytes | None
-    retry: bool | Retry
+    retry: bool | EngineRetry
 
 
 def resumable(
@@ -55,7 +55,7 @@ def resumable(
     store: str | Store | None = None,
     version: str | int | None = None,
     fresh: bool = False,
-    retry: bool | Retry = False,
+    retry: bool | EngineRetry = False,
     inputs: object = None,
     lease: Seconds = 15,
     wait: Seconds = leases.LEAVING_TAKES,
@@ -68,7 +68,7 @@ def resumable(
         version: A run that was saved under another version is refused.
         fresh: Start over, also after the run was cancelled or deleted. Its effects will be made again.
         retry: Try again what failed, although the run has acted on the failure, and let other effects take the place
-            of those that followed it. Saved effects still replay. A task engine passes a ``runs.Retry``.
+            of those that followed it. Saved effects still replay. A task engine passes a ``runs.EngineRetry``.
         inputs: What to save with the run for whoever resumes it. The first that are given stay.
         lease: How long another machine must wait for the run after this one goes silent.
         wait: How long to wait for another owner to leave.
@@ -88,7 +88,7 @@ def resumable(
         saved = None if inputs is None else encode(inputs)
     except CheckpointError as error:
         raise CheckpointError(f"the inputs of run {run_id!r} cannot be saved: {error}") from error
-    if not isinstance(retry, Retry):
+    if not isinstance(retry, EngineRetry):
         checks.flag("retry", retry)
     options = _Options(version, checks.flag("fresh", fresh), seconds, checks.seconds("wait", wait), saved, retry)
     return Run(run_id, open_store(store), options)

@@ -86,12 +86,13 @@ class Delivery:
             self._come_back_later()
 
     def _run_once(self, body: Callable[[], Any]) -> Any:
+        arguments = list(self.request.args or ()), self.request.kwargs or {}
         self.run = ag.resumable(
             self.run_id,
             store=self.settings.store,
             lease=self.settings.lease,
             wait=self.lock_wait,
-            retry=ag.runs.Retry(attempt=self.request.retries, refresh=True),
+            retry=ag.runs.EngineRetry(self.request.retries, refresh=True, arguments=arguments),
         )
         # Entered inside the run, which then remembers what earlier deliveries spent.
         self.spending = ag.budget(**self._caps)

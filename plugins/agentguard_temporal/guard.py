@@ -106,7 +106,7 @@ class _GuardedActivity(ActivityInboundInterceptor):
                 store=self._store,
                 lease=self._lease,
                 wait=budget.remaining + 1,
-                retry=ag.runs.Retry(attempt=info.attempt - 1),
+                retry=ag.runs.EngineRetry(attempt=info.attempt - 1),
             )
             async with run:
                 return await super().execute_activity(input)

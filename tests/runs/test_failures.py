@@ -307,7 +307,7 @@ async def test_an_engines_retry_lifts_only_the_error_that_ended_the_entry_and_on
 
     async def enter(attempt):
         with suppress(ConnectionError):
-            async with ag.resumable("order", retry=runs.Retry(attempt)):
+            async with ag.resumable("order", retry=runs.EngineRetry(attempt)):
                 with suppress(ConnectionError):
                     await other.in_stock("gift")
                 try:
@@ -330,7 +330,7 @@ async def test_a_refresh_makes_again_only_the_calls_that_no_effect_followed():
     shop = Shop()
     shop.open = True
     for attempt in range(3):
-        async with ag.resumable("order", retry=runs.Retry(attempt, refresh=True)):
+        async with ag.resumable("order", retry=runs.EngineRetry(attempt, refresh=True)):
             await shop.in_stock("before")
             await shop.do("export")
             await shop.in_stock("after")
@@ -342,7 +342,7 @@ async def test_an_engines_retry_allows_other_effects_only_with_other_arguments()
     shop = Shop()
 
     async def enter(attempt, page, what):
-        async with ag.resumable("order", retry=runs.Retry(attempt, refresh=True, arguments=[page])):
+        async with ag.resumable("order", retry=runs.EngineRetry(attempt, refresh=True, arguments=[page])):
             await shop.do(what)
 
     await enter(0, 1, "page 1 at noon")
