@@ -10,12 +10,12 @@ from agentguard._base import checks
 from agentguard._base.checks import Seconds
 from agentguard._base.errors import ModelError
 from agentguard._history.rows import OUTCOMES, Features, HistoryRow
+from agentguard._predictor import export
 from agentguard._predictor.calibration import POOL_RUNS, PRIOR_SHAPE, TASK_RUNS, Scores
 from agentguard._predictor.censoring import DOUBLING, PROBE
 from agentguard._predictor.estimate import HIGHEST_LEVEL, P50, P95, P99, Estimate, Source
 from agentguard._predictor.inputs import Call, Example, checked_call
 from agentguard._predictor.limits import LimitOptions
-from agentguard._predictor.model import export
 from agentguard._predictor.model.candidate import Candidate, Snapshot
 from agentguard._predictor.model.serve import ServedModel
 from agentguard._predictor.profiles import SUMMARISED_RUNS, Profile
