@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, Protocol
 
+from agentguard._base.errors import BudgetExceeded
+
 if TYPE_CHECKING:
     from agentguard._stores.protocol import Store
 
@@ -20,9 +22,10 @@ class Consumer(Protocol):
     """Whoever reads a step that is a stream."""
 
     task: object
+    handed_over: list[object]
 
-    async def take(self, items: list[Any]) -> None:
-        """Hand over the items that came before a replayed failure."""
+    async def take(self, items: list[object]) -> None:
+        """Hand over saved items. If the stream then runs, it must yield these first."""
 
 
 class RunContext(Protocol):
@@ -63,7 +66,7 @@ class RunContext(Protocol):
     def repeats(self, likeness: object, label: str, seen: Container[str] = ()) -> bool:
         """Whether an earlier entry made a like call under a label that is neither met again nor ``seen``. True once."""
 
-    def expired(self, scope: object, error: Exception) -> None:
+    def expired(self, scope: object, error: BudgetExceeded) -> None:
         """A budget that held calls has run out."""
 
 

@@ -64,6 +64,7 @@ class JournaledCall(PlacedCall):
     _tail: expiries.Tail | None = None
     _cut_by: expiries.Replay | None = None
     _partials: Partials | None = None
+    _items_saved = 0
     _begun = -1
     _number = 0
     _has_ended = False
@@ -87,11 +88,27 @@ class JournaledCall(PlacedCall):
         except CheckpointError as error:
             raise CheckpointError(f"the {what} of step {self.name!r} cannot be saved: {error}") from error
 
-    def yielded(self, item: object, items: list[Any]) -> None:
-        """Add a copy of a stream's item to ``items``, safe from what its consumer does to it."""
+    def yielded(self, item: object) -> None:
+        """Keep a copy of a stream's item, safe from what its consumer does to it."""
+        assert self.consumer is not None
         if self.items is None:
-            self.items, self._acts_at_first_item = items, self.journal.failures.acts
-        items.append(self.decode(self._encode("item", item)))
+            self.items, self._acts_at_first_item = self.consumer.handed_over, self.journal.failures.acts
+        self.items.append(self.decode(self._encode("item", item)))
+        self.journal.failures.open_streams[self] = self._save_items
+
+    def _save_items(self) -> None:
+        assert self.items is not None
+        self.announce()
+        before, self._items_saved = self._items_saved, len(self.items)
+        self.journal.note((records.ITEMS, self.key, before, self._encode("item", self.items[before:])))
+
+    async def hand_over_saved_items(self) -> None:
+        """Those that were acted on while the stream ran, so that its consumer does the same again."""
+        if self.consumer is not None and (saved := self.journal.state.items.pop(self.key, None)) is not None:
+            items = [item for chunk in saved[1] for item in self.decode(chunk)]
+            self.items, self._items_saved = self.consumer.handed_over, len(items)
+            self._acts_at_first_item = -1
+            await self.consumer.take(items)
 
     # Replaying
 
@@ -436,6 +453,8 @@ class JournaledCall(PlacedCall):
     def _stop(self, *, keep_partial: bool) -> None:
         branch = self.branch
         self.journal.running.pop(self, None)
+        if self.items is not None:
+            self.journal.failures.open_streams.pop(self, None)
         branch.running -= 1
         if branch.begun != self._begun:
             self.flags |= OVERLAPPED

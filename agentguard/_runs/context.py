@@ -6,7 +6,7 @@ from functools import cached_property
 from types import TracebackType
 
 from agentguard._base import checks
-from agentguard._base.errors import CheckpointError
+from agentguard._base.errors import BudgetExceeded, CheckpointError
 from agentguard._budgets.context import CallContext, RunContext
 from agentguard._budgets.scope import Scope, current_scope
 from agentguard._codec.encoding import encode
@@ -243,9 +243,9 @@ class CallGroup:
         self.journal.failures.incomplete = True
         expiries.never_replay(scope)
 
-    def expired(self, scope: object, error: Exception) -> None:
+    def expired(self, scope: object, error: BudgetExceeded) -> None:
         assert isinstance(scope, Scope)
-        if isinstance(scope.calls, expiries.Watch) and (found := scope.calls.pin(scope)) is not None:
+        if isinstance(scope.calls, expiries.Watch) and (found := scope.calls.pin(scope, error)) is not None:
             trail = self.trail()
             failure = Failure(*found, self.key, task_here(find_loop()))
             failure.pinned = scope.calls.replay is not None
@@ -253,7 +253,9 @@ class CallGroup:
             chain = failure, trail.failures
             current_trail.set(Trail(trail.branch, trail.strand, trail.after, trail.anchor, trail.at, chain))
             if failure.pinned:
-                self.journal.tell_of_replay(f"the expiry of budget {scope.path!r}", error)
+                self.journal.tell_of_replay(
+                    f"the expiry of {f'budget {scope.path!r}' if scope.name else 'a budget'}", error
+                )
 
 
 def group_of(run: RunContext) -> CallGroup:

@@ -5,9 +5,14 @@ A budget has no identity of its own. It is known by the last call that each task
 
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from math import inf
+from typing import cast
 
+from agentguard._base.errors import BudgetExceeded, CheckpointError, Reason
 from agentguard._budgets.scope import Scope
+from agentguard._codec.decoding import decode
+from agentguard._codec.encoding import encode
 from agentguard._runs import tasks
 from agentguard._runs.matching import polls
 from agentguard._runs.records import EXPIRED, Expiry, Pin, PinId
@@ -46,14 +51,23 @@ class Watch:
     def __init__(self) -> None:
         self.tails: dict[int, tuple[Tail, int]] = {}
 
-    def pin(self, scope: Scope) -> tuple[PinId, Pin] | None:
+    def pin(self, scope: Scope, error: BudgetExceeded) -> tuple[PinId, Pin] | None:
+        """What replays the budget's expiry. If this is the replay, ``error`` is made to read as it first did."""
         if self.replay is not None:
+            text, reason, error.limit, error.elapsed, partial = Expiry(*self.replay.pin.detail).error
+            error.args, error.reason = (text,), cast(Reason, reason)
+            with suppress(CheckpointError):
+                error.partial = error.partial if partial is None else decode(partial)
             return self.replay.pin_id, self.replay.pin
         if not (self.replays and self.tails):
             return None
         last = sorted(self.tails.values(), key=lambda each: each[0].last_seen)
         tails = tuple((tail.key, depth, tail.was_cut or tail.ended is None) for tail, depth in last)
-        expiry = Expiry(scope.name, scope.elapsed, max(0.0, scope.now() - last[-1][0].last_seen), tails)
+        partial = None
+        with suppress(CheckpointError):
+            partial = encode(error.partial)
+        saved = str(error), error.reason, error.limit, error.elapsed, partial
+        expiry = Expiry(scope.name, scope.elapsed, saved, max(0.0, scope.now() - last[-1][0].last_seen), tails)
         return (digest_of(ascii(tails).encode()), 0), Pin(EXPIRED, expiry)
 
 

@@ -35,6 +35,8 @@ class Failures:
         self.incomplete = False
         """Whether a scan or a plan has ended with work left since then."""
         self.acts = 0
+        self.open_streams: dict[object, Callable[[], None]] = {}
+        """For each running stream that has yielded since then, what saves its new items."""
 
     def add(self, failure: Failure, branch: Branch, error: BaseException, since: int) -> None:
         """``since`` is the number at which the call that failed began."""
@@ -55,6 +57,8 @@ class Failures:
     def acted_on(self) -> None:
         """The failures and provisional results so far have had consequences, so they must replay from now on."""
         self.acts += 1
+        while self.open_streams:
+            self.open_streams.popitem()[1]()
         if self.provisional:
             calls, self.provisional = tuple(self.provisional), {}
             self._record((records.PINNED, calls))

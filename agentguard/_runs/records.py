@@ -26,6 +26,7 @@ Times are Unix times. ``value`` is the codec's bytes. A call's ``parent`` is emp
     ESCAPED     pins                        the pinned failures behind the error that ended a session
     RETRY       time                        by a person. A task engine's adds: attempt, refresh, has new arguments
     MATCH       call                        calls of its step replay by position from now on
+    ITEMS       call, count before, value   more items of a running stream were acted on
     KEPT        name, value
     CONTROL     tag, fields                 run control's own
     SPEND       caps, tokens, dollars       a change in what has been spent
@@ -46,10 +47,10 @@ from agentguard._stores.protocol import Store
 
 FORMAT = 2
 
-KINDS = range(28)
+KINDS = range(29)
 OPEN, SESSION, CLOSE, RUNNING, INTENT, RESULT, FAILURE, FALLBACK, CLEARED, RERUN, SETTLED, PINNED, PARTIAL = KINDS[:13]
 NOTE, LABEL, STEP, BRANCH, MOVED, PIN, UNPIN, INCOMPLETE, ESCAPED, RETRY, MATCH, KEPT, CONTROL = KINDS[13:26]
-SPEND, CAP = KINDS[26:]
+SPEND, CAP, ITEMS = KINDS[26:]
 
 # A result's standing.
 FINAL, PROVISIONAL, SUBSTITUTE = range(3)
@@ -125,6 +126,8 @@ class Pin(NamedTuple):
 class Expiry(NamedTuple):
     name: str | None
     elapsed: float
+    error: tuple[str, str, float, float, bytes | None]
+    """The text, reason, limit, elapsed time and partial result of its ``BudgetExceeded``."""
     gap: float
     """The seconds between the last start or end of a call inside, and the expiry."""
     tails: tuple[tuple[bytes, int, bool], ...]

@@ -42,6 +42,8 @@ class State:
         self.results: dict[bytes, tuple[int, bytes]] = {}
         self.changes: dict[bytes, bytes] = {}
         self.partials: dict[bytes, bytes] = {}
+        self.items: dict[bytes, tuple[int, list[bytes]]] = {}
+        """For each stream that did not end: how many effects came before its items, and those that were acted on."""
         self.interrupted: dict[bytes, Record] = {}
         """Calls that were running when the latest session died."""
 
@@ -125,6 +127,8 @@ class State:
                 self.interrupted.pop(call, None)
             if self.unsettled and record[8] != SUBSTITUTE:
                 self.unsettled.discard(call)
+            if self.items:
+                self.items.pop(call, None)
             if self.partials and record[8] == FINAL:
                 self.partials.pop(call, None)
             if len(record) > 11 and record[11] is not None:
@@ -260,6 +264,8 @@ class State:
 
     def _retry_everything(self) -> None:
         self.pinned.clear()
+        while self.items:
+            self._note_setback(self.items.popitem()[1][0])
         for call in self._pinned_results:
             if call in self.results:
                 self.results[call] = PROVISIONAL, self.results[call][1]
@@ -290,6 +296,10 @@ class State:
             self.control.append(record)
         elif kind in (kinds.SPEND, kinds.CAP):
             self.spending.apply(record)
+        elif kind == kinds.ITEMS:
+            if not record[2]:
+                self.items.pop(record[1], None)
+            self.items.setdefault(record[1], (len(self.effect_order), []))[1].append(record[3])
         elif kind == kinds.KEPT:
             self.kept[record[1]] = record[2]
         elif kind == kinds.MATCH:

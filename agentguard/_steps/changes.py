@@ -5,7 +5,7 @@ import dataclasses
 import enum
 import shlex
 import types
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Coroutine, Generator
 from contextlib import suppress
 from itertools import islice
@@ -28,7 +28,7 @@ T = TypeVar("T")
 IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 _ADDED, _WHOLE = range(2)
 _MOST_GLANCED = 16
-_JOINS = ("__aexit__", "_wait", "_wait_for_one", "wait_for", "to_thread", "run_sync", "to_thread_run_sync", "call_step")
+_JOINS = ("__aexit__", "_wait", "_wait_for_one", "wait_for", "to_thread", "run_sync", "to_thread_run_sync")
 
 
 def _snapshot(value: object) -> bytes | None:
@@ -75,10 +75,6 @@ def _has_state(value: object) -> bool:
     return not callable(value) and (hasattr(value, "__dict__") or dataclasses.is_dataclass(value))
 
 
-def _has(arguments: dict[str, Any], value: object) -> bool:
-    return any(each is value for each in arguments.values())
-
-
 class _Holders:
     """The calls that have been given one object."""
 
@@ -98,18 +94,42 @@ class ArgumentWatch:
         self._own: set[str] = set()
         self._others: set[str] = set()
         """Those that changed while the step's task was suspended."""
+        self._lent: Counter[str] = Counter()
+        """Those that a step inside this one is watching."""
+        self._lenders: dict[str, tuple[ArgumentWatch, str]] = {}
         scratch = call.journal.scratch
         for name, value in arguments.items():
             if _may_change(value) and (snapshot := _snapshot(value)) is not None:
                 self._before[name] = value, snapshot, len(value) if type(value) in (list, dict) else -1
                 self._glances[name] = _glance_at(value)
                 # A step that hands its argument on to a step inside it is not sharing it with another task.
-                lender = next((each for each in ancestors_of(call) if _has(each.arguments, value)), None)
+                lender = None
+                for outer in (scratch.get((ArgumentWatch, id(each))) for each in ancestors_of(call)):
+                    if isinstance(outer, ArgumentWatch) and (lent_as := outer.lend(value)) is not None:
+                        lender, self._lenders[name] = outer, (outer, lent_as)
+                        break
                 holders = scratch.setdefault(key := (id(value), id(lender)), _Holders())
                 assert isinstance(holders, _Holders)
                 holders.begun += 1
                 self._held[name] = key, holders, -1 if holders.running else holders.begun
                 holders.running += 1
+        if self._before:
+            scratch[ArgumentWatch, id(call)] = self
+
+    def lend(self, value: object) -> str | None:
+        """Leave one of the arguments to an inner step's watch. Returns its name, or None if it is not one."""
+        name = next((name for name, was in self._before.items() if was[0] is value), None)
+        if name is not None:
+            self._glance(self._own)
+            self._lent[name] += 1
+        return name
+
+    def take_back(self, name: str, *, changed_inside: bool, changed_by_others: bool) -> None:
+        self._lent[name] -= 1
+        if name in self._before:
+            self._glances[name] = _glance_at(self._before[name][0])
+            self._own.update([name] * changed_inside)
+            self._others.update([name] * changed_by_others)
 
     @types.coroutine
     def observe(self, attempt: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
@@ -138,7 +158,7 @@ class ArgumentWatch:
     def _glance(self, changed: set[str]) -> None:
         for name, (value, _, _) in self._before.items():
             seen = _glance_at(value)
-            if self._glances[name] != seen:
+            if self._glances[name] != seen and not self._lent[name]:
                 self._glances[name] = seen
                 changed.add(name)
 
@@ -152,6 +172,10 @@ class ArgumentWatch:
                 self._call.journal.scratch.pop(key, None)
         changed = {name: was for name, was in before.items() if _snapshot(was[0]) != was[1]}
         changed = {name: was for name, was in changed.items() if name in self._own or name not in self._others}
+        self._call.journal.scratch.pop((ArgumentWatch, id(self._call)), None)
+        while self._lenders:
+            name, (lender, lent_as) = self._lenders.popitem()
+            lender.take_back(lent_as, changed_inside=name in changed, changed_by_others=name in self._others - shared)
         shared |= self._others
         if not changed:
             return self._changes

@@ -42,7 +42,7 @@ def look_up(attempt: Attempt) -> Any:
     if saved is not None:
         result = NOTHING if call.changes is not None or call.was_substitute else call.replay_at_once(saved)
         return UNDECIDED if result is NOTHING else result
-    if call.replays_failure or (not attempt.spec.idempotent and call.may_diverge):
+    if call.replays_failure or call.consumer is not None or (not attempt.spec.idempotent and call.may_diverge):
         return UNDECIDED
     _start(attempt, call)
     return NOTHING
@@ -74,6 +74,8 @@ async def wait_for_replay(attempt: Attempt) -> tuple[Any, Exception | None]:
     if error is None and not attempt.spec.idempotent and not call.unsettled:
         await call.refuse_if_diverged()
     _start(attempt, call)
+    if pin is None:
+        await call.hand_over_saved_items()
     return NOTHING, error
 
 

@@ -13,6 +13,7 @@ from contextlib import aclosing
 from math import inf
 from typing import Any
 
+from agentguard._base.errors import CheckpointError
 from agentguard._budgets.api import beat
 from agentguard._budgets.scope import Scope, current_scope
 from agentguard._budgets.timings import show
@@ -64,8 +65,9 @@ class _Channel:
         self._wanted = loop.flag()
         self._scope = loop.scope()
         self._closed = False
-        self._handed_over: list[object] = []
+        self.handed_over: list[object] = []
         """Kept only in a run, where they are the call's result."""
+        self._to_repeat: deque[object] = deque()
         self.task = loop.current_task()
         self._before = our_variables(contextvars.copy_context())
         self._after: dict[contextvars.ContextVar[Any], object] = {}
@@ -77,7 +79,8 @@ class _Channel:
                 variable.set(value)
 
     async def take(self, items: list[object]) -> None:
-        self._handed_over += copy.deepcopy(items)
+        self.handed_over += copy.deepcopy(items)
+        self._to_repeat.extend(self.handed_over)
         for item in items:
             await self._pass(item)
 
@@ -105,7 +108,7 @@ class _Channel:
         try:
             with self._scope:
                 items = await call_step(spec, args, kwargs)
-                if items is not self._handed_over:
+                if items is not self.handed_over:
                     self.items.extend(items)  # Replayed.
         except BaseException as error:
             self.error = error
@@ -138,7 +141,9 @@ class _Channel:
                     else:
                         item = await anext(generator)
             except StopAsyncIteration:
-                return self._handed_over
+                if self._to_repeat and not current_attempt().is_fallback:
+                    raise self._differs() from None
+                return self.handed_over
 
     async def _first(self, generator: AsyncIterator[object], scope: Scope, seconds: float | None) -> object:
         if seconds is None:
@@ -158,14 +163,25 @@ class _Channel:
     async def _hand_over(self, item: object, scope: Scope) -> None:
         attempt = current_attempt()
         attempt.forbid_retry()  # A retry would hand the same items over again.
+        if self._to_repeat and not attempt.is_fallback:
+            if not _is_same(item, self._to_repeat.popleft()):
+                raise self._differs()
+            beat(scope)
+            return
         if attempt.journaled is not None:
-            attempt.journaled.yielded(item, self._handed_over)
+            attempt.journaled.yielded(item)
         beat(scope)
         scope.last_beat = inf  # A slow consumer is not a silent producer.
         try:
             await self._pass(item)
         finally:
             scope.last_beat = scope.now()
+
+    def _differs(self) -> CheckpointError:
+        return CheckpointError(
+            f"stream {self._spec.name!r} was interrupted after its run had acted on some items, and now yields others. "
+            "To read it anew and make other effects, enter the run with retry=True"
+        )
 
     async def _pass(self, item: object) -> None:
         self.items.append(item)
@@ -175,6 +191,12 @@ class _Channel:
             await self._wanted.wait()
         if self._closed:
             raise _ConsumerLeft
+
+
+def _is_same(item: object, saved: object) -> bool:
+    from agentguard._steps.identity import loose_digest
+
+    return loose_digest(item) == loose_digest(saved)
 
 
 async def _items_of(result: object) -> AsyncGenerator[object, None]:

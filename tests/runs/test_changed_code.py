@@ -265,8 +265,59 @@ async def test_another_tasks_change_to_an_argument_is_not_made_twice():
     assert await in_run(both) == await in_run(both) == ["theirs"]
 
 
+@pytest.mark.parametrize("together", [False, True])
 @virtual
-async def test_a_stream_that_was_left_early_and_acted_on_gives_the_same_items():
+async def test_changes_by_inner_steps_are_saved_with_the_outer_one(together):
+    @ag.step
+    def add(rows, row):
+        rows.append(row)
+
+    @ag.step
+    async def fill(rows):
+        await (asyncio.gather(add(rows, "a"), add(rows, "a")) if together else add(rows, "a"))
+        rows.append("end")
+
+    for _ in range(2):
+        rows = []
+        await in_run(lambda rows=rows: fill(rows))
+        assert rows == ["a"] * (1 + together) + ["end"]
+
+
+@pytest.mark.parametrize("repeats_itself", [True, False])
+@virtual
+async def test_an_interrupted_stream_goes_on_only_if_it_repeats_what_was_acted_on(repeats_itself):
+    tokens, sent = itertools.count(), []
+
+    @ag.step(idempotent=True)
+    async def lines():
+        for number in range(4):
+            yield number if repeats_itself else next(tokens)
+
+    @ag.step
+    async def send(line):
+        sent.append(line)
+
+    async def session(stop_at=None, **options):
+        async with ag.resumable("run", **options):
+            stream = lines()
+            async for line in stream:
+                await send(line)
+                if line == stop_at:
+                    break
+        await stream.aclose()  # Too late for the run to hear of it, as after a crash.
+
+    await session(stop_at=1)
+    if not repeats_itself:
+        with pytest.raises(ag.CheckpointError, match="retry=True"):
+            await session()
+        assert sent == [0, 1]
+    await session(retry=not repeats_itself)
+    assert sent == ([0, 1, 2, 3] if repeats_itself else [0, 1, 3, 4, 5, 6])
+
+
+@pytest.mark.parametrize("closed", [True, False])
+@virtual
+async def test_a_stream_that_was_left_early_and_acted_on_gives_the_same_items(closed):
     tokens, sent = itertools.count(), []
 
     @ag.step(idempotent=True)
@@ -281,8 +332,10 @@ async def test_a_stream_that_was_left_early_and_acted_on_gives_the_same_items():
     async def program():
         stream = draft()
         text = [await anext(stream), await anext(stream)]
-        await stream.aclose()
+        if closed:
+            await stream.aclose()
         await send(text)
+        await stream.aclose()
 
     for _ in range(2):
         await in_run(program)

@@ -140,6 +140,22 @@ async def test_a_replayed_expiry_takes_no_time_and_keeps_what_the_other_tasks_ha
 
 
 @virtual
+async def test_a_replayed_expiry_reads_as_it_first_did():
+    shop = Shop()
+    shop.error = None
+
+    async def program():
+        try:
+            with ag.budget(5, name="stock"):
+                await shop.in_stock(1)
+        except ag.BudgetExceeded as error:
+            return await shop.do((str(error), error.limit, error.elapsed))
+
+    first, second = await twice(shop, program)
+    assert (first, len(shop.effects)) == (second, 1)
+
+
+@virtual
 async def test_a_budget_that_expired_between_steps_expires_there_again():
     shop = Shop()
 
