@@ -32,6 +32,7 @@ def scan(
     on_progress: Callable[[int, int | None], object] | None = None,
     on_promise: "Callable[[Promise], object] | None" = None,
     refuse_hopeless: bool = False,
+    label: Callable[[Item], str] | None = None,
 ) -> ScanResult[Item, Value]:
     """Run ``step(item)`` for each item, several at a time in threads, and stop ahead of the deadline.
 
@@ -44,6 +45,7 @@ def scan(
         on_progress: Called in the caller's thread, with how many items have ended and their total if it is known.
         on_promise: Called in the caller's thread with when the scan will end, once the step has a history.
         refuse_hopeless: Start nothing if the scan has under a 5% chance of finishing.
+        label: Gives the text that a run saves with an item's calls, for ``inspect_run``.
 
     Returns:
         What is done, what failed and what is left.
@@ -65,6 +67,7 @@ def scan(
                 on_progress=_told_to(portal.caller, on_progress),
                 on_promise=_told_to(portal.caller, on_promise),
                 refuse_hopeless=refuse_hopeless,
+                label=label,
             )
         )
 

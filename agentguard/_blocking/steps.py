@@ -5,14 +5,15 @@ import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
-from agentguard._blocking.generators import as_async_generator
 from agentguard._blocking.portal import iterate, on_loop
 from agentguard._budgets.blocking_loop import drive
 from agentguard._isolation import threads
+from agentguard._isolation.generators import as_async_generator
 from agentguard._isolation.threads import is_async
 from agentguard._steps import decorator
 from agentguard._steps.decorator import Step, spec_of
 from agentguard._steps.options import Spec, StepOptions
+from agentguard._steps.twins import async_twin
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -105,16 +106,6 @@ def _block(twin: Any) -> Any:
 def _needs_tasks(spec: Spec) -> bool:
     isolated = spec.options.get("isolate") in ("process", "task")
     return isolated or spec.hedge is not None or any(map(is_async, (spec.function, *spec.fallbacks)))
-
-
-def async_twin(function: Callable[..., T]) -> Callable[..., Awaitable[T]] | None:
-    """The async step behind a blocking one, or behind a partial of one."""
-    if isinstance(function, functools.partial):
-        twin = async_twin(function.func)
-        return twin and functools.partial(twin, *function.args, **function.keywords)
-    twin = getattr(function, "agentguard_twin", None)
-    # functools.wraps copies the attribute to a decorator around a step, which must not be skipped.
-    return None if twin is getattr(getattr(function, "__wrapped__", None), "agentguard_twin", None) else twin
 
 
 def as_async(function: Callable[..., T]) -> Callable[..., Awaitable[T]]:

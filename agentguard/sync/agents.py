@@ -6,7 +6,8 @@ from typing import Any, TypeVar, Unpack
 
 from agentguard import agents
 from agentguard._blocking.portal import on_loop
-from agentguard._blocking.steps import as_async, async_twin
+from agentguard._blocking.steps import as_async
+from agentguard._steps.twins import async_twin
 from agentguard.agents import GuardOptions, ModelInfo, NoResult, Turn
 
 __all__ = ["AgentGuard", "GuardOptions", "ModelInfo", "NoResult", "Turn"]
