@@ -94,7 +94,7 @@ class JournaledCall(PlacedCall):
         if self.items is None:
             self.items, self._acts_at_first_item = self.consumer.handed_over, self.journal.failures.acts
         self.items.append(self.decode(self._encode("item", item)))
-        self.journal.failures.open_streams[self] = self._save_items
+        self.journal.failures.open_streams.setdefault(self.strand.task, set()).add(self._save_items)
 
     def _save_items(self) -> None:
         assert self.items is not None
@@ -454,7 +454,9 @@ class JournaledCall(PlacedCall):
         branch = self.branch
         self.journal.running.pop(self, None)
         if self.items is not None:
-            self.journal.failures.open_streams.pop(self, None)
+            streams = self.journal.failures.open_streams
+            if others := streams.pop(self.strand.task, set()) - {self._save_items}:
+                streams[self.strand.task] = others
         branch.running -= 1
         if branch.begun != self._begun:
             self.flags |= OVERLAPPED

@@ -35,8 +35,8 @@ class Failures:
         self.incomplete = False
         """Whether a scan or a plan has ended with work left since then."""
         self.acts = 0
-        self.open_streams: dict[object, Callable[[], None]] = {}
-        """For each running stream that has yielded since then, what saves its new items."""
+        self.open_streams: dict[object, set[Callable[[], None]]] = {}
+        """For each task that has been given a stream's items since its last effect, what saves them."""
 
     def add(self, failure: Failure, branch: Branch, error: BaseException, since: int) -> None:
         """``since`` is the number at which the call that failed began."""
@@ -57,8 +57,6 @@ class Failures:
     def acted_on(self) -> None:
         """The failures and provisional results so far have had consequences, so they must replay from now on."""
         self.acts += 1
-        while self.open_streams:
-            self.open_streams.popitem()[1]()
         if self.provisional:
             calls, self.provisional = tuple(self.provisional), {}
             self._record((records.PINNED, calls))
@@ -72,7 +70,9 @@ class Failures:
             self._record((records.INCOMPLETE, time.time()))
 
     def follow(self, chain: FailureChain, branch: Branch, task: object) -> None:
-        """``task`` is making or replaying an effect: note the failures that it knows of."""
+        """``task`` is making or replaying an effect: note the failures and the items that it knows of."""
+        for save_items in self.open_streams.pop(task, ()):
+            save_items()
         while chain is not None and not chain[0].followed:
             chain[0].followed, chain = True, chain[1]
         boundary = _boundary(branch)
