@@ -23,6 +23,7 @@ from agentguard._scheduling.plan_nodes import Node, NodeCall
 from agentguard._scheduling.plan_note import PlanNote
 from agentguard._steps.options import Spec, StepOptions, margin_before
 from agentguard._steps.scan_forecast import time_for, warn_of
+from agentguard._steps.twins import async_twin
 from agentguard._telemetry.events import Degraded, emit
 
 DEFAULT_SLOTS = 8
@@ -102,6 +103,7 @@ class Plan:
         if checks.text("name", name) in self._nodes:
             raise ValueError(f"the plan already has a node {name!r}")
         checks.function("fn", fn)
+        fn = async_twin(fn) or fn
         if not isinstance(args, tuple | list):
             raise TypeError(f"args must be a tuple of arguments, such as (value,), not {type(args).__name__}")
         if args:
