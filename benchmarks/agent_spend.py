@@ -117,7 +117,7 @@ class Trial:
         async def agent(number):
             try:
                 return (await run(f"Agent {number}. " + "word " * 100)).text
-            except (ag.SpendExceeded, ag.BudgetExceeded) as error:
+            except Exception as error:
                 return error
 
         async def group(first):
@@ -173,6 +173,8 @@ class Trial:
         for number, answer in answers.items():
             if isinstance(answer, str) and answer:
                 outcome.agents["answered"] += 1
+            elif getattr(answer, "status_code", None) == 529:
+                outcome.agents["met an overload on every attempt"] += 1
             elif number not in last:
                 outcome.agents["did not start"] += 1
             else:

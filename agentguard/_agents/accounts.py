@@ -12,6 +12,7 @@ from agentguard._agents import messages
 from agentguard._agents.models import ModelInfo
 from agentguard._agents.new_results import AnyConversation, NewResults
 from agentguard._agents.sizes import Exchange, Size, size_of_first
+from agentguard._base.errors import SpendExceeded
 from agentguard._budgets.scope import Scope
 from agentguard._runtime.process import on_fork
 from agentguard._spend import Hold, LastTurn, ModelRequest, hold_request, output_floor, spend_left
@@ -77,9 +78,12 @@ class Account:
         """Hold ``request``, with its new tool results shortened if the last turn could not afford them."""
         last, padded, most_bytes = self.last_turn, self.padded(request), None
         last.margin = MARGIN
-        if not last.started:
+        try:
             return Funding(await hold_request(padded, last, final, patience))
-        tokens = await last.fit(padded, patience)
+        except SpendExceeded:
+            if not last.started:
+                raise
+        tokens = await last.fit(padded, 0)
         if tokens < request.input_tokens:
             sizes = sorted(new_results.sizes().values())
             others = request.input_tokens - sum(sizes)
@@ -88,7 +92,7 @@ class Account:
                 tokens = going_on
             most_bytes = _most_bytes(sizes, tokens - others)
             tokens = others + sum(min(size, most_bytes + _MARKER_BYTES) for size in sizes)
-        return Funding(await hold_request(replace(request, input_tokens=tokens), last, final, patience), most_bytes)
+        return Funding(await hold_request(replace(request, input_tokens=tokens), last, final, 0), most_bytes)
 
     def expect(self, results: int) -> None:
         """Call it before the request is settled, which gives back what the last turn turns out not to need."""

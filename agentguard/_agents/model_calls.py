@@ -152,7 +152,6 @@ class ModelCalls:
             call.instructions.follow(_link(conversation, reply), request.get("instructions"))
             conversation.instructions = situation.instructions = call.instructions.to_send()
         edits = request.get("edits", {})
-        sent = conversation.edited(conversation.messages, edits) if situation.account else []
         await conversation.keep(reply, edits)
         if (account := situation.account) is None:
             return
@@ -165,6 +164,7 @@ class ModelCalls:
         )
         account.refuses_calls = bool(request.get("was_last"))
         tokens, account.counted_by = request.get("tokens") or 0, request.get("model", "")
+        sent = conversation.edited(conversation.messages, edits)
         account.exchange = Exchange(conversation, sent, situation.instructions, tokens)
         if call.run is not None and not call.is_live:
             await resumed_spend.after_replay(call.run, account, situation)

@@ -130,7 +130,7 @@ class OwnLoop(Conversation[Any, Any]):
         return view(message)
 
     def with_results(self, message: Any, texts: Mapping[str, str]) -> Any:
-        changed = copy.deepcopy(message)
+        changed = copy.deepcopy(message) if _blocks(message) else dict(message)
         for call_id, holder, field, text_block in _results(changed):
             if call_id in texts:
                 holder[field] = with_text(holder.get(field), texts[call_id], text_block)
