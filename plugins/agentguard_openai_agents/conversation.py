@@ -11,8 +11,8 @@ from agents.models.fake_id import FAKE_RESPONSES_ID
 from openai.types.responses import Response, ResponseOutputMessage, ResponseOutputText
 from pydantic_core import to_json
 
-from agentguard.agents import Conversation, Edits, MessageView, ModelInfo, Turn, Usage, text_of, with_text
-from agentguard_openai_agents import events, history, saving
+from agentguard.agents import Conversation, Edits, MessageView, ModelInfo, Turn, Usage, text_of
+from agentguard_openai_agents import events, history, results, saving
 
 Request = dict[str, Any]
 Send = Callable[[Turn, Model, Request], Awaitable[ModelResponse]]
@@ -139,8 +139,8 @@ class SdkConversation(Conversation[Any, ModelResponse]):
         if kind.endswith("_call_output"):
             # A program reads a result that has a schema or a caller.
             is_read = call_id in self._typed_calls or _field(_field(message, "caller"), "type") == "program"
-            is_free = kind in history.RESULTS and self._history is not None and not is_read
-            return MessageView(results={call_id: text_of(message.get("output")) if is_free else None})
+            is_free = self._history is not None and not is_read
+            return MessageView(results={call_id: results.text_in(message) if is_free else None})
         if _field(message, "role") == "assistant":
             return MessageView(True, text_of(_field(message, "content")))
         return MessageView(kind == "reasoning" or kind.endswith("_call"), "", [call_id] if call_id else ())
@@ -154,7 +154,7 @@ class SdkConversation(Conversation[Any, ModelResponse]):
 
     def with_results(self, message: Any, texts: Mapping[str, str]) -> Any:
         (text,) = texts.values()
-        return message | {"output": with_text(message["output"], text, {"type": "input_text"})}
+        return results.with_output(message, text)
 
     def as_messages(self, reply: ModelResponse) -> Sequence[Any]:
         return reply.output

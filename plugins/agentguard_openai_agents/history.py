@@ -8,15 +8,11 @@ from typing import Any
 
 from agents import ModelProvider, RunContextWrapper, Session, Usage
 
-from agentguard.agents import text_of
-
-RESULTS = ("function_call_output", "custom_tool_call_output")
+from agentguard_openai_agents.results import text_in
 
 
-def _key(item: object) -> tuple[str, str] | None:
-    if isinstance(item, dict) and item.get("type") in RESULTS:
-        return item["call_id"], text_of(item.get("output"))
-    return None
+def _key(item: Any) -> tuple[str, str] | None:
+    return None if (text := text_in(item)) is None else (item.get("call_id"), text)
 
 
 class RunHistory:

@@ -436,3 +436,17 @@ async def test_one_of_our_errors_that_says_the_tool_failed_goes_to_the_sdks_hand
 
     server.script = use_the_first_tool
     assert "my handler: WorkerDied" in (await Runner.run(guard(agent_with(server, convert)), "Go.")).final_output
+
+
+async def test_a_shells_long_output_is_shortened_and_holds_the_note(server):
+    action = {"commands": ["make"]}
+    call = {"type": "shell_call", "id": "1", "call_id": "1", "status": "completed", "action": action}
+    server.script = lambda request: Reply("done") if request.results else Reply(items=[call])
+    agent = guard(agent_with(server, ShellTool(lambda request: "line\n" * 100_000), api="responses"))
+    for _ in range(2):
+        async with ag.resumable("run"):
+            with ag.budget(100, tokens=20_000):
+                result = await Runner.run(agent, "Go.")
+    (command,) = server.requests[1].items[-1]["output"]
+    assert "Shortened" in command["stdout"] and "Left to spend" in command["stdout"] and command["outcome"]
+    assert result.to_input_list()[2]["output"] == [command] and len(server.requests) == 2
