@@ -82,7 +82,7 @@ def test_lines_are_counted_across_batches(read):
         (HEADER.encode("utf-16-le"), "--encoding utf-16-le"),
         (b"PK\x03\x04 a workbook", "save the sheet as CSV"),
         ("```csv\n" + HEADER, "code fence"),
-        (gzip.compress((HEADER + f"{ISO},scan,1\n").encode())[:-6], "cut short"),
+        (gzip.compress((HEADER + f"{ISO},scan,1\n").encode(), mtime=0)[:-6], "cut short"),
         ('{\n"data": [\n}', "line 3: it is not valid JSON"),
         ('{"resourceSpans": []}\n\n{"resourceSpans"\n', "line 3: it is not valid JSON"),
         ('{"name": "package"}', "expected Jaeger JSON"),
