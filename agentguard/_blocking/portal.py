@@ -5,10 +5,11 @@ import functools
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from concurrent.futures import Future
+from math import inf
 from typing import Any, Self, TypeVar
 
 from agentguard._budgets.blocking_loop import drive
-from agentguard._budgets.scope import current, internal_scope
+from agentguard._budgets.scope import current, current_scope, internal_scope
 from agentguard._isolation.caller import BlockedCaller, CallerLeft, blocked_caller
 from agentguard._runtime.loop import running_loop
 from agentguard._runtime.thread_pools import our_variables
@@ -21,6 +22,9 @@ CLEAN_UP_SECONDS = 2.0
 
 class Portal:
     """An event loop for the length of one blocking operation. The caller's thread stays free of it."""
+
+    def __init__(self, *, delays_exit: bool = True) -> None:
+        self._delays_exit = delays_exit
 
     def __enter__(self) -> Self:
         drive(self._open())
@@ -40,7 +44,7 @@ class Portal:
             opened.set()
             await self._closed.wait()
 
-        waiting.spawn(keep_open, outlive=True)
+        waiting.spawn(keep_open, outlive=self._delays_exit)
         await waiting.wait(opened, shielded=True)
 
     def call(self, function: Callable[[], Awaitable[T]]) -> T:
@@ -68,7 +72,8 @@ class Portal:
         self._loop.call_soon(contextvars.copy_context().run, self._loop.spawn, work)
         try:
             # The work keeps to the deadline itself, and may have a partial result to return.
-            await waiting.wait(done, shielded=True)
+            while not await waiting.wait(done, _look_at_idle_limits(), shielded=True):
+                pass
         except BaseException:
             self.caller.has_left = True
             scope.cancel(CallerLeft())
@@ -80,13 +85,21 @@ class Portal:
         return outcome
 
 
+def _look_at_idle_limits() -> float:
+    """No timer watches those of blocking code. Ends a scope that has gone idle, and returns when to look again."""
+    scope = current_scope()
+    if scope is None or not scope.reschedulable or scope.expired_scope() is not None:
+        return inf
+    return max(scope.until_expiry(), 1e-6)
+
+
 def on_loop(function: Callable[..., Awaitable[T]], /, *args: object, **kwargs: object) -> T:
     with Portal() as portal:
         return portal.call(functools.partial(function, *args, **kwargs))
 
 
 def iterate(stream: AsyncGenerator[T, None]) -> Generator[T, None, None]:
-    with Portal() as portal:
+    with Portal(delays_exit=False) as portal:  # A program may end with a generator still open.
         try:
             while True:
                 try:

@@ -6,6 +6,8 @@ import functools
 import inspect
 import os
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
 
@@ -339,3 +341,47 @@ def test_an_own_loop_answers_on_time_and_resumes():
     assert agent() == agent() == ("timeout", True, "answer")
     assert len(asked) == 2 and asked[0] == 5 and asked[1].startswith("question")
     release.set()
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda: ag.run_process(["sleep", "60"]),
+        lambda: ag.scan(ag.sleep, [60]),
+        lambda: ag.step(asyncio.sleep)(60),
+    ],
+    ids=["command", "scan", "async step"],
+)
+def test_an_idle_limit_cuts_work_that_runs_on_another_loop(work):
+    with ag.budget(30, idle=0.1, optional=True) as scope:
+        work()
+    assert scope.elapsed < 20
+
+
+def test_heartbeats_from_a_scan_keep_its_callers_idle_limit_away():
+    def item(number):
+        ag.sleep(6)
+        ag.heartbeat()
+
+    def main():
+        with ag.budget(idle=10):
+            return ag.scan(item, range(5), concurrency=1).complete
+
+    assert ag.testing.run_blocking(main)
+
+
+def test_a_generator_left_open_does_not_delay_exit():
+    program = """
+from agentguard import sync as ag
+from agentguard._budgets import blocking_loop
+
+blocking_loop._EXIT_GRACE = 600
+
+@ag.step
+def count():
+    yield from range(2)
+
+numbers = count()
+print(next(numbers))
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60).stdout == b"0\n"
