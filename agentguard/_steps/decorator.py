@@ -156,7 +156,8 @@ def _invoker(spec: Spec) -> Invoke:
         from agentguard._isolation.worker.parent import run_in_process
 
         return lambda *args, **kwargs: run_in_process(function, args, kwargs, stall=stall)
-    if spec.inline and (spec.is_stream or threads.is_async(function)):
+    is_async_stream = spec.is_stream and not inspect.isgeneratorfunction(inspect.unwrap(function))
+    if spec.inline and (is_async_stream or threads.is_async(function)):
         raise ValueError('isolate="inline" is for plain functions: an async one runs in its caller\'s task already')
     if not threads.is_async(function):
         return functools.partial(_run_plain, function)

@@ -21,6 +21,7 @@ from agentguard._budgets.scope import Scope, current, current_scope, internal_sc
 from agentguard._steps.decorator import spec_of
 from agentguard._steps.options import margin_before
 from agentguard._steps.scan_worker import ScanWorker, Unstated, require_stated
+from agentguard._steps.twins import async_twin
 from agentguard._telemetry.events import Degraded, emit
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ async def scan(
         label: Gives the text that a run saves with an item's calls, for ``inspect_run``. Items are not saved otherwise.
     """
     checks.function("step", step)
+    step = async_twin(step) or step
     checks.count("concurrency", concurrency)
     margin = None if reserve is None else checks.seconds("reserve", reserve)
     for name, function in (("on_progress", on_progress), ("label", label)):

@@ -8,7 +8,7 @@ import contextvars
 import copy
 import functools
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Generator, Iterator
 from contextlib import aclosing
 from math import inf
 from typing import Any
@@ -17,6 +17,7 @@ from agentguard._base.errors import CheckpointError
 from agentguard._budgets.api import beat
 from agentguard._budgets.scope import Scope, current_scope
 from agentguard._budgets.timings import show
+from agentguard._isolation.generators import as_async_generator
 from agentguard._isolation.tasks import run_in_task
 from agentguard._isolation.threads import call_hook
 from agentguard._runtime.loop import running_loop
@@ -201,7 +202,11 @@ def _is_same(item: object, saved: object) -> bool:
 
 async def _items_of(result: object) -> AsyncGenerator[object, None]:
     """A fallback's items if it is a generator, else its value as the one item."""
-    if isinstance(result, AsyncIterable):
+    if isinstance(result, Generator):  # It may block, and so must stay off the event loop.
+        async with aclosing(as_async_generator(lambda: result)()) as items:
+            async for item in items:
+                yield item
+    elif isinstance(result, AsyncIterable):
         async for item in result:
             yield item
     else:
