@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _STAMPED = "agentguard.headers"
 """The extension that lists the headers we added, which a redirect or a second send must not carry over."""
+_DESCRIBE_THE_BODY = ("content-length", "content-encoding", "transfer-encoding")
 
 
 class _Transport(Proxy):
@@ -60,9 +61,10 @@ class _HttpxExchange(HttpExchange):
             self.request.headers.update(changes[1])
             self.request.extensions = self.extensions
 
-    def answered(self, response: Any) -> None:
+    def answered(self, response: Any) -> Any:
+        """Returns the response for the caller."""
         if self.scope is None:
-            return
+            return response
         beat(self.scope)
         if response.status_code >= 400:
             llm_sdks.forbid_late_retry(self.request, response, self.scope)
@@ -70,9 +72,17 @@ class _HttpxExchange(HttpExchange):
             encoding = None if response.is_closed else response.headers.get("content-encoding")
             decode = None if encoding in (None, "identity") else partial(self._decode, encoding)
             self.metering.answered(response.status_code, response.headers.get("content-type", ""), decode)
-            if response.is_closed:
-                self.metering.feed(response.content)
-                self.metering.finish()
+            if response.is_closed:  # A cache or a mock has read it already.
+                shown = self.metering.feed(response.content) + self.metering.finish()
+                if shown != response.content:
+                    return self._with_content(response, shown)
+        return response
+
+    def _with_content(self, response: Any, content: bytes) -> Any:
+        headers = [pair for pair in response.headers.multi_items() if pair[0] not in _DESCRIBE_THE_BODY]
+        return self._library.Response(
+            response.status_code, headers=headers, content=content, extensions=response.extensions
+        )
 
     def _decode(self, encoding: str | None, content: bytes) -> bytes:
         decoded: bytes = self._library.Response(200, headers={"content-encoding": encoding}, content=content).content
@@ -129,7 +139,7 @@ class SyncTransport(_Transport):
                 timeouts = request.extensions.get("timeout", {})
                 attempt = partial(self._attempt, exchange, scope, timeouts)
                 response = wait_until_expiry(scope, timeouts.get("pool"), attempt, self.library.PoolTimeout)
-            exchange.answered(response)
+            response = exchange.answered(response)
         except BaseException as error:
             exchange.fail(error, scope)
             raise
@@ -219,7 +229,7 @@ class AsyncTransport(_Transport):
             if scope is not None:
                 exchange.get_ready(scope)
             await (send() if is_reached else _on_the_network(scope, loop, send))
-            exchange.answered(response)
+            response = exchange.answered(response)
         except BaseException as error:
             if response is not None:  # It came just as the time ran out.
                 await _close(response, exchange)
