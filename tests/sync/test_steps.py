@@ -31,7 +31,7 @@ def test_it_has_the_same_names():
         assert not inspect.iscoroutinefunction(getattr(ag, name))
         assert (
             inspect.signature(getattr(ag, name)).parameters.keys()
-            <= inspect.signature(getattr(agentguard, name)).parameters.keys()
+            == inspect.signature(getattr(agentguard, name)).parameters.keys()
         )
 
 
@@ -385,3 +385,18 @@ numbers = count()
 print(next(numbers))
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60).stdout == b"0\n"
+
+
+def test_async_scans_and_plans_run_blocking_steps_side_by_side():
+    together = threading.Barrier(2)
+
+    @ag.step
+    def meet(number):
+        together.wait(10)
+        return number
+
+    assert asyncio.run(agentguard.scan(meet, [1, 2])).done == [(1, 1), (2, 2)]
+    plan = agentguard.scheduling.Plan()
+    plan.add("a", meet, args=(1,))
+    plan.add("b", meet, args=(2,))
+    assert asyncio.run(plan.run()).done == {"a": 1, "b": 2}
