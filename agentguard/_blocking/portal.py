@@ -12,6 +12,7 @@ from agentguard._budgets.blocking_loop import drive
 from agentguard._budgets.scope import current, current_scope, internal_scope
 from agentguard._isolation.caller import BlockedCaller, CallerLeft, blocked_caller
 from agentguard._runtime.loop import running_loop
+from agentguard._runtime.stand_ins import stand_in_for, task_here
 from agentguard._runtime.thread_pools import our_variables
 
 T = TypeVar("T")
@@ -55,10 +56,12 @@ class Portal:
         waiting = running_loop()
         done, scope = waiting.flag(), internal_scope(reschedulable=True)
         outcome: Future[T] = Future()
+        caller = task_here(waiting)
         changed: dict[contextvars.ContextVar[Any], object] = {}
 
         async def work() -> None:
             blocked_caller.set(self.caller)
+            stand_in_for(caller, self._loop)
             try:
                 with scope:
                     result = await function()

@@ -18,6 +18,7 @@ from agentguard._budgets.scope import current_scope, internal_scope
 from agentguard._isolation.caller import blocked_caller
 from agentguard._runtime.loop import Loop, running_loop
 from agentguard._runtime.process import on_fork, start_thread
+from agentguard._runtime.stand_ins import stand_in_for, task_here
 from agentguard._telemetry import metrics
 from agentguard._telemetry.events import Stray, emit
 
@@ -39,12 +40,13 @@ class Job:
         self.loop = loop
         self.done = loop.flag()
         self.context = contextvars.copy_context()
-        self.call = function, args, kwargs
+        self.call, self.caller = (function, args, kwargs), task_here(loop)
         # Expired when the caller leaves for any reason, so that check() in the thread raises.
         self.scope = internal_scope(reschedulable=True)
 
     def run(self) -> None:
         function, args, kwargs = self.call
+        stand_in_for(self.caller)
         try:
             with self.scope:
                 if not self.abandoned:
