@@ -1,4 +1,4 @@
-"""What is particular to blocking steps. test_both_styles.py runs the shared behaviour."""
+"""What is particular to blocking steps. tests/both_styles.py runs the shared behaviour."""
 
 import asyncio
 import contextvars
