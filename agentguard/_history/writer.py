@@ -133,9 +133,11 @@ class History:
         if not self._writer_token.acquire(blocking=False):
             return True
         self._running = True
-        _unflushed.add(self)
         try:
-            on_exit(ExitStage.HISTORY, flush_all)
+            # Only once: the flush at exit starts a failing history's thread again, and must not so renew itself.
+            if self not in _unflushed:
+                _unflushed.add(self)
+                on_exit(ExitStage.HISTORY, flush_all)
             start_thread("history", self._write_until_idle)
         except RuntimeError:  # out of threads, or the interpreter is ending
             self._running = False

@@ -13,7 +13,7 @@ from agentguard import runs
 from agentguard._stores.memory import MemoryStore
 from agentguard.stores import default_url
 from tests.stores.servers import free_port, postgres_program, running_postgres, running_redis
-from tests.support import eventually, run_script, virtual
+from tests.support import eventually, run_script, start_script, virtual
 
 
 @ag.step(idempotent=True)
@@ -90,6 +90,36 @@ def test_a_slow_store_still_releases_the_run_as_the_process_ends():
     """
     assert run_script(source)[0] == 0
     assert runs.inspect_run("r", store="sqlite:///store.db").finished
+
+
+def test_a_process_ends_although_one_store_refuses_its_history_and_another_hangs():
+    source = """
+        import asyncio, threading, time
+        import agentguard as ag
+        from agentguard._stores.memory import MemoryStore
+
+        class Refusing(MemoryStore):
+            def put_blob(self, *args, **options):
+                raise ag.StoreError("refused")
+
+        class Hanging(MemoryStore):
+            def put_blob(self, *args, **options):
+                threading.Event().wait()
+
+        async def main():
+            for store in (Refusing("memory://a"), Hanging("memory://b")):
+                async with ag.resumable("r", store=store):
+                    await ag.step(asyncio.sleep, idempotent=True)(0)
+
+        asyncio.run(main())
+        while sum(thread.name == "agentguard-history" for thread in threading.enumerate()) > 1:
+            time.sleep(0.05)  # Until the refused writer has given up.
+    """
+    with start_script(source) as process:
+        try:
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
 
 
 def test_redis_refuses_effects_that_it_would_forget(program):
