@@ -1,7 +1,7 @@
 """A run as the code inside it sees it: the group that its calls are counted in, and that group's branches."""
 
 import threading
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from functools import cached_property
 from types import TracebackType
 
@@ -49,10 +49,21 @@ class Caller(Seeker):
     fields: dict[str, bytes] | None = None
     inner: "list[tuple[bytes, bytes]] | None" = None
     """The calls inside it that are kept in memory in case it is retried, each after its group."""
+    pool: object = None
+    """The pool that its latest attempt asked for a slot."""
+    is_queued = False
+    """Whether it still waits for that slot."""
 
     def announce(self) -> None:
         """Put on record that it has started."""
         raise NotImplementedError
+
+    def with_enclosing(self) -> "Iterator[Caller]":
+        """This call, and the steps and nodes that cannot end before it does."""
+        call: Caller | None = self
+        while call is not None:
+            yield call
+            call = call.group.node or call.group.owner
 
 
 class CallGroup:
@@ -66,6 +77,8 @@ class CallGroup:
     """Whether its idempotent calls start from provisional input, so that a later session may do better."""
     effects: "list[Caller] | None" = None
     """Its effects, where someone has asked for them."""
+    node: Caller | None = None
+    """The node of a plan that makes these calls, which is not always their owner."""
     expectations: object = None
 
     def __init__(self, journal: Journal, owner: Caller | None, key: bytes, start: Trail | None = None) -> None:

@@ -61,6 +61,7 @@ class JournaledNode(JournaledCall):
         """
         group = CallGroup(self.journal, self if retried else self.group.owner, self.key, self.trail)
         group.is_distinct, group.doubted, group.effects = True, doubted, self._effects
+        group.node = self
         return group
 
     def escaped(self, error: BaseException) -> None:

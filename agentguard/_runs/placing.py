@@ -47,6 +47,8 @@ class PlacedCall(Caller):
             self.strand, self.hint = trail.strand, b""
         else:
             self.hint = tasks.current_hint() if self.flags else b""
+            if self.flags & OTHER_THREAD:
+                self.hint += tasks.pooled_work_hint()
             self.strand = Strand(task, self.hint)
         self.strand.calls += 1
 

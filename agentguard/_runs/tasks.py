@@ -43,6 +43,16 @@ def current_hint() -> bytes:
     return _hint(reversed(frames))
 
 
+def pooled_work_hint() -> bytes:
+    """The same for the work that a ``ThreadPoolExecutor`` has given to this thread. Empty in any other thread."""
+    frame: FrameType | None = sys._getframe(1)
+    frames = []
+    while frame is not None and frame.f_globals.get("__name__") != "concurrent.futures.thread":
+        frames.append(frame)
+        frame = frame.f_back
+    return b"" if frame is None else _hint(reversed(frames))
+
+
 def hint_of(task: object) -> bytes:
     """The same for a task that is suspended."""
     return _hint(_frames_of(task))

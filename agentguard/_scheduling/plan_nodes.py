@@ -1,8 +1,8 @@
 """A node as a step: how it is called, remembered and kept from repeating an effect.
 
-Unless its options say which it is, a node is judged by the awaitable that its function returns. A step, a scan of a
-step and a plan look after themselves: they run in a part of the journal that is the node's own, and keep the result.
-Anything else may have an effect, and becomes a step that is not idempotent before it is awaited.
+Unless its options say which it is, a node is judged by the awaitable that its function returns. A step, a durable
+wait, a scan of a step and a plan look after themselves: they run in a part of the journal that is the node's own, and
+keep the result. Anything else may have an effect, and becomes a step that is not idempotent before it is awaited.
 """
 
 import functools
@@ -17,6 +17,7 @@ from agentguard._budgets.context import CallContext, InnerContext
 from agentguard._codec.known import KnownTypes
 from agentguard._isolation.threads import is_async
 from agentguard._runs.nodes import JournaledNode
+from agentguard._runs.waits import sleep, wait_for
 from agentguard._runtime.loop import running_loop
 from agentguard._steps.admission import describe
 from agentguard._steps.attempt import Attempt, current_attempt
@@ -152,6 +153,8 @@ class NodeCall(InnerContext):
             return None
         if awaitable.cr_code is scan.__code__:
             return "scan" if spec_of(_behind(inspect.getcoroutinelocals(awaitable).get("step"))) else None
+        if awaitable.cr_code in (wait_for.__code__, sleep.__code__):
+            return "step"
         return "plan" if awaitable.cr_code is self._plan_code else "step" if is_step_call(awaitable) else None
 
 

@@ -77,7 +77,9 @@ async def _wait_for_slot(attempt: Attempt, work: Work) -> object:
     assert pool is not None
     waiting = Scope(inf, f"{attempt.spec.name} (waiting)")
     waiting.reserve = attempt.margin
-    tickets = []
+    tickets, journaled = [], attempt.journaled
+    if journaled is not None:
+        journaled.pool, journaled.is_queued = pool, True
     try:
         with waiting:
             tickets.append(await pool.acquire(work))
@@ -85,6 +87,9 @@ async def _wait_for_slot(attempt: Attempt, work: Work) -> object:
         for ticket in tickets:  # Granted in the moment that time ran out.
             pool.release(ticket)
         raise
+    finally:
+        if journaled is not None:
+            journaled.is_queued = False
     work.pool, work.waited = pool.name, waiting.elapsed
     if attempt.span is not None and work.waited > NOTICEABLE_WAIT:
         spans.add_past(f"wait for {pool.name}", work.waited, "ok", {})

@@ -12,7 +12,7 @@ import uuid
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from agentguard._base.errors import CheckpointError
@@ -31,6 +31,7 @@ _SCALARS = (
     datetime.timedelta,
 )
 _MISSING = object()
+_SETTERS = frozenset({"setattr", "__setattr__", "__dict__", "vars"})
 
 
 class Fields(NamedTuple):
@@ -112,6 +113,8 @@ def fields_of(receiver: object) -> Fields:
         return _fields({}, [])
     kind: type = type(receiver)
     names = _constructor_fields(kind)
+    if names is None:
+        names = tuple(getattr(receiver, "__dict__", ()))
     found = {f"self.{name}": value for name in names if (value := getattr(receiver, name, _MISSING)) is not _MISSING}
     if not names and isinstance(receiver, (*_SCALARS, tuple)):
         found = {"self": receiver}
@@ -121,7 +124,8 @@ def fields_of(receiver: object) -> Fields:
 
 
 @functools.lru_cache(1024)
-def _constructor_fields(kind: Any) -> tuple[str, ...]:
+def _constructor_fields(kind: Any) -> tuple[str, ...] | None:
+    """None if the constructor does not show where it keeps what it is given, so that any attribute may hold it."""
     if dataclasses.is_dataclass(kind):
         return tuple(field.name for field in dataclasses.fields(kind) if field.init)
     if declared := getattr(kind, "__pydantic_fields__", None) or getattr(kind, "_fields", None):
@@ -131,17 +135,24 @@ def _constructor_fields(kind: Any) -> tuple[str, ...]:
     if hasattr(getattr(kind, "_meta", None), "pk"):  # A Django model, whose constructor sets its fields in a loop.
         return ("pk",)
     constructors = (inspect.unwrap(vars(base)["__init__"]) for base in kind.__mro__ if "__init__" in vars(base))
-    names = [
-        name for each in constructors if inspect.isfunction(each) for name in _assigned_from_parameters(each.__code__)
-    ]
-    return tuple(dict.fromkeys(names))
+    codes = [each.__code__ for each in constructors if inspect.isfunction(each) and _parameters(each.__code__)]
+    # typing gives a protocol a constructor that takes anything and keeps nothing.
+    codes = [code for code in codes if code.co_name != "_no_init_or_replace_init"]
+    names = tuple(dict.fromkeys(name for code in codes for name in _assigned_from_parameters(code)))
+    is_indirect = issubclass(kind, SimpleNamespace) or any(_SETTERS.intersection(code.co_names) for code in codes)
+    return None if is_indirect or (codes and not names) else names
+
+
+def _parameters(code: CodeType) -> set[str]:
+    """Those after ``self``."""
+    count = code.co_argcount + code.co_kwonlyargcount
+    count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    return set(code.co_varnames[1:count])
 
 
 def _assigned_from_parameters(code: CodeType) -> Iterator[str]:
     """The attributes that a constructor makes from its parameters, as opposed to counters, caches and clocks."""
-    count = code.co_argcount + code.co_kwonlyargcount
-    count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
-    given = set(code.co_varnames[1:count])
+    given = _parameters(code)
     uses_given = has_stored = False
     for instruction in dis.get_instructions(code):
         operation = instruction.opname

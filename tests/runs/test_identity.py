@@ -15,6 +15,7 @@ import agentguard as ag
 from agentguard import runs
 from agentguard._runs import records, retention
 from agentguard._steps.identity import scalars_digest
+from agentguard._stores.memory import MemoryStore
 from agentguard.stores import open_store
 from agentguard.stores.codec import fingerprint
 from tests.runs.test_resume import counted
@@ -290,10 +291,10 @@ async def test_cut_at_random_moments_no_effect_repeats_and_no_result_is_lost(see
             raise ConnectionError
         finished.append(order)
 
-    result = None
+    result, store = None, MemoryStore()
     while not (result and result.complete):
         with ag.budget(rng.uniform(0.1, 4), optional=True):
-            async with ag.resumable("run", store=f"memory://{seed}"):
+            async with ag.resumable("run", store=store):
                 result = await ag.scan(handle, rng.sample(range(12), 12), concurrency=3, reserve=0)
     assert sorted(effects) == sorted(finished) == list(range(12))
 
