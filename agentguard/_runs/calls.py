@@ -11,7 +11,7 @@ from agentguard._codec.decoding import decode
 from agentguard._codec.encoding import LARGE, encode, encode_if_small
 from agentguard._codec.off_loop import decode_off_loop, encode_off_loop
 from agentguard._runs import divergence, expiries, records, saved_errors
-from agentguard._runs.context import CallGroup, task_here
+from agentguard._runs.context import CallGroup
 from agentguard._runs.failures import can_be_pinned
 from agentguard._runs.journal import WRITE_GRACE
 from agentguard._runs.known_steps import Identity, KnownStep
@@ -31,6 +31,7 @@ from agentguard._runs.records import (
 )
 from agentguard._runs.trails import Failure, Trail, current_trail, digest_of, next_number
 from agentguard._runtime.loop import Loop
+from agentguard._runtime.stand_ins import task_here
 
 UNREPEATABLE = b""
 """In place of a call's changes to its arguments, when they could not be saved."""

@@ -30,11 +30,7 @@ from agentguard._runs.trails import (
     opening_of,
 )
 from agentguard._runtime.loop import Loop, find_loop
-
-
-def task_here(loop: Loop | None) -> object:
-    """The running task. In blocking code, the thread stands for one."""
-    return (loop and loop.current_task()) or threading.current_thread()
+from agentguard._runtime.stand_ins import task_here
 
 
 class Caller(Seeker):

@@ -5,11 +5,12 @@ from agentguard._budgets.context import RunContext
 from agentguard._codec.fingerprints import fingerprint
 from agentguard._codec.known import KnownTypes
 from agentguard._runs.calls import JournaledCall
-from agentguard._runs.context import Caller, CallGroup, group_of, task_here
+from agentguard._runs.context import Caller, CallGroup, group_of
 from agentguard._runs.known_steps import Identity, KnownStep
 from agentguard._runs.records import KEYED
 from agentguard._runs.trails import Branch, Strand, Trail, digest_of
 from agentguard._runtime.loop import Loop, running_loop
+from agentguard._runtime.stand_ins import task_here
 
 _DIGEST = b"a node of a plan"
 _STEP = KnownStep(_DIGEST, {}, (), True)

@@ -5,11 +5,12 @@ from typing import Any
 
 from agentguard._base.logs import log
 from agentguard._runs import divergence, records, tasks
-from agentguard._runs.context import Caller, CallGroup, task_here
+from agentguard._runs.context import Caller, CallGroup
 from agentguard._runs.known_steps import Identity, KnownStep
 from agentguard._runs.records import ASIDE, DETOUR, OTHER_THREAD, Record
 from agentguard._runs.trails import Strand, Trail, digest_of
 from agentguard._runtime.loop import Loop
+from agentguard._runtime.stand_ins import task_here
 
 
 class PlacedCall(Caller):

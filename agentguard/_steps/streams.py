@@ -21,6 +21,7 @@ from agentguard._isolation.generators import as_async_generator
 from agentguard._isolation.tasks import run_in_task
 from agentguard._isolation.threads import call_hook
 from agentguard._runtime.loop import running_loop
+from agentguard._runtime.stand_ins import task_here
 from agentguard._runtime.thread_pools import our_variables
 from agentguard._steps.attempt import current_attempt
 from agentguard._steps.call import call_step
@@ -69,13 +70,13 @@ class _Channel:
         self.handed_over: list[object] = []
         """Kept only in a run, where they are the call's result."""
         self._to_repeat: deque[object] = deque()
-        self.task = loop.current_task()
+        self.task = task_here(loop)
         self._before = our_variables(contextvars.copy_context())
         self._after: dict[contextvars.ContextVar[Any], object] = {}
 
     def pass_on_trail(self) -> None:
         """To a run, the stream is a call that its consumer made, unless the consumer has made others since."""
-        for variable, value in self._after.items() if self.loop.current_task() is self.task else ():
+        for variable, value in self._after.items() if task_here(self.loop) is self.task else ():
             if variable.name == "agentguard.trail" and variable.get() is self._before.get(variable):
                 variable.set(value)
 
