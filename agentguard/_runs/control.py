@@ -9,7 +9,7 @@ from agentguard._base.errors import AgentGuardError, RunCancelled
 from agentguard._budgets.scope import Scope, current_scope
 from agentguard._runs import inbox, listener, records
 from agentguard._runs.budget_log import BudgetLog
-from agentguard._runs.context import group_of
+from agentguard._runs.context import Caller, group_of
 from agentguard._runs.journal import Journal
 from agentguard._runs.progress import ProgressReports
 from agentguard._runs.records import Record
@@ -35,12 +35,14 @@ class OpenWait:
     loop: Loop
     woken: Flag
     name_digest: str | None
-    calls: Collection[object]
+    calls: Collection[Caller]
     """Its own journaled call, and those that it is inside."""
     sent_by: float | None
     """For a wait from an earlier session: a signal that was sent after this time came too late."""
     offer: tuple[str, bytes] | None = None
     """A signal's key and value."""
+    is_idle: bool = False
+    """Whether it has looked for its signal, and can only wait."""
 
 
 class RunControl:
@@ -167,9 +169,19 @@ class RunControl:
         return True
 
     def is_busy(self) -> bool:
-        """Whether any step is running, apart from the waits and those that enclose one."""
-        running = self.journal.running.copy()
-        return bool(running and running.keys() - {call for wait in self.waits.copy() for call in wait.calls})
+        """Whether any call can get further before a signal or a time comes."""
+        waits, running = self.waits.copy(), self.journal.running.copy()
+        if any(wait.offer is not None or not wait.is_idle for wait in waits):
+            return True
+        held_up = {call for wait in waits for call in wait.calls}
+        queued = [call for call in running if isinstance(call, Caller) and call.is_queued]
+        while queued:  # A call that waits keeps its slot, and so holds up those that queue for it.
+            pools = {call.pool for call in held_up if not call.is_queued}
+            if not (behind := [call for call in queued if call.pool in pools]):
+                break
+            held_up.update(each for call in behind for each in call.with_enclosing())
+            queued = [call for call in queued if call not in held_up]
+        return bool(running.keys() - held_up)
 
     def park(self) -> None:
         self.parked = True

@@ -1,5 +1,6 @@
 """Waits that outlast the process: for a signal, or for a time."""
 
+import asyncio
 import functools
 import time
 from math import inf
@@ -18,7 +19,6 @@ from agentguard._runs import inbox, records
 from agentguard._runs.calls import JournaledCall
 from agentguard._runs.context import group_of
 from agentguard._runs.control import OpenWait, Parked, RunControl, RunParked, current_control
-from agentguard._runs.divergence import ancestors_of
 from agentguard._runs.known_steps import Identity, KnownStep
 from agentguard._runs.states import WaitInfo
 from agentguard._runs.store_calls import StoreCall
@@ -26,6 +26,7 @@ from agentguard._runtime.loop import running_loop
 
 _FIRST_PAUSE = 0.005
 _LONGEST_PAUSE = 0.25
+_QUIET_TURNS = 16
 _WAIT = KnownStep(b"a durable wait", {}, (), False)
 
 
@@ -145,6 +146,7 @@ async def _wait(control: RunControl, name: str | None, seconds: float, park: boo
         was_loose = group.loose
         if control.parked:
             call.fail(Parked(), 1, "waiting", None, None)
+            _excuse_task()
         else:
             call.fail(error, 1, "error" if isinstance(error, CheckpointError) else "cancelled", None, None)
         group.loose = was_loose  # Giving up on a wait leaves no work undone.
@@ -156,7 +158,7 @@ async def _wait(control: RunControl, name: str | None, seconds: float, park: boo
 
 async def _stay_open(control: RunControl, call: JournaledCall, name: str | None, seconds: float, park: bool) -> None:
     steering, loop = control.steering, running_loop()
-    calls = [call, *ancestors_of(call)]
+    calls = list(call.with_enclosing())
     if park and any(isinstance(each, JournaledCall) and not each.identity.idempotent for each in calls):
         log_once("a wait inside a step that is not idempotent stays live: parking would leave it unsettled")
         park = False
@@ -190,16 +192,18 @@ async def _await_outcome(
     await look()
     if wait.offer is None and loop.now() < deadline:
         control.record("wait", call, info.name, info.until, info.description)
-        pause = _FIRST_PAUSE if park else inf
+        pause, wait.is_idle = _FIRST_PAUSE if park else inf, True
         while wait.offer is None and (left := deadline - loop.now()) > 0:
             journal.check_open()
             if park and await _is_at_rest(control) and wait.offer is None:
                 control.park()
                 raise Parked
             if not await loop.wait(wait.woken, min(left, pause)) and left <= pause:
+                wait.is_idle = False
                 await look()  # One that was sent in the last moment has not been heard yet.
                 break
             pause = min(2 * pause, _LONGEST_PAUSE) if park else inf
+        wait.is_idle = False
 
 
 def _conclude(control: RunControl, call: bytes, wait: OpenWait, name: str | None) -> None:
@@ -216,9 +220,20 @@ def _conclude(control: RunControl, call: bytes, wait: OpenWait, name: str | None
 
 
 async def _is_at_rest(control: RunControl) -> bool:
+    """A result that has just come must first reach whoever awaits it, who may go on, or give up on this wait."""
     if control.is_busy():
         return False
-    # A task whose result is being saved may be about to start its next step.
-    await control.journal.commit(None)
-    await running_loop().checkpoint()
-    return not control.is_busy()
+    journal, loop = control.journal, running_loop()
+    written = journal.log.position
+    await journal.commit(None)
+    await loop.sleep(_FIRST_PAUSE)
+    for _ in range(_QUIET_TURNS):
+        await loop.checkpoint()
+    await journal.commit(None)
+    return journal.log.position == written and not control.is_busy()
+
+
+def _excuse_task() -> None:
+    """A task that parking ends is often never awaited, which asyncio would log as an error."""
+    if isinstance(task := running_loop().current_task(), asyncio.Task):
+        task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())

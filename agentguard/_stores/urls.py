@@ -28,6 +28,11 @@ def default_url() -> str:
     return _defaults.get(url) or _defaults.setdefault(url, _resolve(url))
 
 
+def is_default(store: Store) -> bool:
+    """Whether it has been opened as the default store. Asking does not count as a first use."""
+    return any(_opened.get(url) is store for url in _defaults.values())
+
+
 def forget_default() -> None:
     """Let the default store follow the working folder once more, for tests that each have a folder."""
     _defaults.clear()
