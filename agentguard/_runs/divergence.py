@@ -8,6 +8,7 @@ import shlex
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from agentguard._base.errors import CheckpointError
@@ -22,6 +23,7 @@ from agentguard._runs.state import State
 from agentguard._runs.trails import ITEM, NAMED, POSITION, digest_of, item_in
 from agentguard._runtime.loop import Loop
 
+_MOST_LOOKED_AT = 32
 PATIENCE = 30.0
 """Added to twice the time that the earlier session took to reach the old effect, while other tasks may yet meet it."""
 
@@ -62,6 +64,9 @@ class _Expectations:
                 return key
             del unmet[key]
         return None
+
+    def next_unmet(self, labels: Labels) -> list[bytes]:
+        return [key for key in islice(self._unmet.get(labels, ()), _MOST_LOOKED_AT) if key not in self._taken]
 
     def bypassed(self, call: Caller, *, own_only: bool) -> Iterator[tuple[bytes, bytes]]:
         """The unmet effects that followed the last call which this task has met, each with the hint of its task."""
@@ -134,6 +139,10 @@ def _in_branch(call: Caller, loop: Loop, look_at_tasks: bool) -> Conflict | None
         return Conflict(call, old, saved.places[old], False)
     for old, hint in expected.bypassed(call, own_only=False):
         if not look_at_tasks or hint not in saved.live_hints(loop):
+            return Conflict(call, old, saved.places[old], False)
+    # Workers take over each other's jobs, so an effect that its own task has left behind may be this task's now.
+    for old in expected.next_unmet(labels):
+        if saved.places[old].step == call.step.digest and saved.was_left_behind(saved.chain_to(old)[0]):
             return Conflict(call, old, saved.places[old], False)
     return None
 

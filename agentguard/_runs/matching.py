@@ -15,7 +15,7 @@ from agentguard._runs import tasks
 from agentguard._runs.known_steps import KnownStep
 from agentguard._runs.records import ASIDE, KEYED, Labels, Place
 from agentguard._runs.state import State
-from agentguard._runs.trails import ITEM, NAMED, POSITION, Branch, Strand, item_in, nth_id, opening_of
+from agentguard._runs.trails import ITEM, NAMED, POSITION, Branch, Strand, in_any_order, item_in, nth_id, opening_of
 from agentguard._runtime.loop import Loop
 
 GRACE = 0.1
@@ -79,6 +79,8 @@ class SavedCalls:
         self.started: set[object] = set()
         """The tasks that have made a call."""
         self.concurrent: set[Labels] = set()
+        self._shares_work = False
+        """Whether tasks have been seen to take over each other's calls, as workers on a queue do."""
         self._numbers: dict[bytes, int] = {}
         self.twins: dict[bytes, _Twins] = {}
         self._arguments: dict[bytes, set[bytes]] | None = None
@@ -197,6 +199,8 @@ class SavedCalls:
     def _may_have_moved(self, call: Seeker, key: bytes, place: Place) -> bool:
         """Whether the code has changed its branches since, so that a call saved in another one may be this call."""
         labels = call.branch.labels
+        if in_any_order(labels) == in_any_order(place.labels):
+            return True
         added = [label for label in labels if label not in place.labels]
         dropped = [label for label in place.labels if label not in labels]
         if any(label[:1] == NAMED for label in added) and any(label[:1] == NAMED for label in dropped):
@@ -234,6 +238,14 @@ class SavedCalls:
             place = self.places[place.after]
         return place, min(gaps, _LONGEST_GAP)
 
+    def was_left_behind(self, first: Place) -> bool:
+        """Whether the task that reached the call before this one has gone on without it."""
+        reached = self.taken.get(first.after)
+        if first.hint or not isinstance(reached, tuple):
+            return False
+        strand, calls = reached
+        return strand.calls > calls or tasks.has_ended(strand.task)
+
     async def settle_rivals(self, call: Seeker, loop: Loop) -> bytes | None:
         """Wait until it is clear whether the call is one of its rivals."""
         progress, since = None, 0.0
@@ -242,11 +254,9 @@ class SavedCalls:
                 return key
             chains = {key: self.chain_to(key) for key in call.rivals}
             for key, (first, _) in chains.items():
-                reached = self.taken.get(first.after)
-                if isinstance(reached, tuple) and not first.hint and first.labels == call.branch.labels:
-                    strand, calls = reached
-                    if strand.calls > calls or tasks.has_ended(strand.task):
-                        return key
+                if first.labels == call.branch.labels and self.was_left_behind(first):
+                    self._shares_work = True
+                    return key
             firsts = [first for first, _ in chains.values()]
             if firsts != progress or any(self.taken.get(first.after) is False for first in firsts):
                 progress, since = firsts, waited
@@ -264,6 +274,11 @@ class SavedCalls:
             held_up = next((task for task in unstarted if tasks.hint_of(task) == first.hint), None)
         else:
             held_up = reached[0].task if isinstance(reached, tuple) else None if first.after else call.branch.task
+        if place.labels == call.branch.labels and place.after != call.after and not self._shares_work:
+            # Its task, or the one that will start it, may be waiting for a lock that this one holds.
+            others = tasks.live_tasks(loop) if held_up is None else [held_up]
+            if any(tasks.waits_for_lock(task) and tasks.hint_of(task) != call.strand.hint for task in others):
+                return True
         if held_up is None:
             if place.labels != call.branch.labels or place.after == call.after:
                 self._moved.add(call.step.digest)

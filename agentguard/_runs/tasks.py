@@ -104,6 +104,11 @@ def waits_for_work(task: object) -> bool:
     return any(frame.f_code.co_name in ("get", "receive") for frame in _frames_of(task))
 
 
+def waits_for_lock(task: object) -> bool:
+    """Whether it is blocked on a lock or a semaphore."""
+    return any(frame.f_code.co_name.startswith("acquire") for frame in _frames_of(task))
+
+
 def error_was_collected(task: object) -> bool | None:
     """Whether another task has taken the error that ended this one. None if it is not known to have ended in one."""
     if not isinstance(task, asyncio.Task):

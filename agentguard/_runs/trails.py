@@ -30,6 +30,16 @@ def nth_id(same: bytes, number: int) -> bytes:
     return digest_of(b"%b%d" % (same, number)) if number else same
 
 
+def scan_id(function: str, earlier: int) -> bytes:
+    """``earlier`` counts the scans of that function before it in its branch."""
+    return digest_of(ascii(function).encode())[:5] + (earlier % (1 << 24)).to_bytes(3)
+
+
+def in_any_order(labels: Labels) -> list[bytes]:
+    """Without the count of scans, which differs when tasks start theirs in another order."""
+    return [label if label[:1] == NAMED else label[:6] + label[9:] for label in labels]
+
+
 def item_label(kind: bytes, scan: bytes, item: bytes, earlier: int) -> bytes:
     """``scan`` has 8 bytes and ``item`` 16. ``earlier`` counts the equal items before it."""
     return b"%b%b%b%d" % (kind, scan, item, earlier) if earlier else kind + scan + item

@@ -13,7 +13,7 @@ from agentguard._runs import records
 from agentguard._runs.calls import UNREPEATABLE, JournaledCall, load, replay_in_line
 from agentguard._runs.context import CallGroup, group_of
 from agentguard._runs.nodes import JournaledNode
-from agentguard._runs.trails import ITEM, POSITION, Branch, digest_of, item_label
+from agentguard._runs.trails import ITEM, POSITION, Branch, digest_of, item_label, scan_id
 from agentguard._runtime.loop import running_loop
 from agentguard._steps import changes
 from agentguard._steps.attempt import UNDECIDED, Attempt
@@ -220,7 +220,7 @@ class ScanBranches:
         if name == "<lambda>":
             name += " ".join((*inner.__code__.co_names, *inner.__code__.co_freevars))
         earlier = self._group.count((self._start.branch.labels, name))
-        self._id = digest_of(ascii((name, earlier)).encode())[:8]
+        self._id = scan_id(name, earlier)
         self._group.open(ITEM + self._id)
 
     def enter(self, item: object, text: str | None) -> Branch:

@@ -264,3 +264,43 @@ async def test_match_lets_calls_with_timestamps_replay(nested):
     runs.match("run", str(refusal.value).partition("match run ")[2][:12])
     assert await session(3) == await session(3) == [0, 1, 2]
     assert len(sent) == 3
+
+
+@on_virtual_backends
+def test_a_task_that_holds_a_lock_does_not_take_the_call_of_one_that_waits_for_it(backend):
+    order, _ = counted(lambda what: time.time_ns(), idempotent=False)
+    boxes = collections.defaultdict(set)
+
+    async def main(is_first):
+        lock = anyio.Lock()
+
+        async def one(user):
+            if user == "alice":
+                await order("desk")
+                if is_first:
+                    return
+            else:
+                await anyio.sleep(0 if is_first else 0.01)
+            async with lock:
+                boxes[user].add(await order("box"))
+
+        async with ag.resumable("run"):
+            await in_tasks(one, ["alice", "bob"])
+
+    for is_first in (True, False):
+        run_virtually(backend, lambda is_first=is_first: main(is_first))
+    assert len(boxes["bob"]) == 1 and boxes["bob"] != boxes["alice"]
+
+
+@virtual
+async def test_scans_that_start_in_another_order_repeat_nothing():
+    send, sent = counted(lambda user: None, idempotent=False)
+
+    async def team(seconds, users):
+        await anyio.sleep(seconds)
+        await ag.scan(send, users)
+
+    for first, second in [(1, 2), (2, 1), (1, 2)]:
+        async with ag.resumable("run"):
+            await asyncio.gather(team(first, ["a", "b"]), team(second, ["c", "d"]))
+    assert len(sent) == 4
