@@ -4,7 +4,6 @@ The new effect is then the old one under a new identity (a timestamp in its argu
 another path. Either way the run would end up with both.
 """
 
-import shlex
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -232,7 +231,7 @@ def _refusal(effect: Caller, conflict: Conflict) -> CheckpointError:
         why = f"the run has saved a call of {old_name!r} here with {what}, which has not been made again."
         way_on = (
             "If this is the same call, and they change by themselves as a timestamp does, run "
-            f"`agentguard runs match {shlex.quote(run_id)} {conflict.old.hex()[:12]}` or agentguard.runs.match()."
+            f"`{journal.command('match', conflict.old.hex()[:12])}` or agentguard.runs.match()."
         )
     else:
         why = f"the run went on to step {old_name!r} here, and that call has not been made again."
@@ -241,7 +240,7 @@ def _refusal(effect: Caller, conflict: Conflict) -> CheckpointError:
         way_on = (
             "That call came after a failure or an incomplete scan or plan, which may now have another outcome. "
             f"To make this effect as well, enter with retry=True, or run "
-            f"`agentguard runs retry {shlex.quote(run_id)}`. {way_on}"
+            f"`{journal.command('retry')}`. {way_on}"
         )
     return CheckpointError(f"{start}{why} {way_on} {separate}")
 

@@ -21,6 +21,7 @@ from agentguard._runs.state import Effect, State
 from agentguard._runs.writer import TICK, Log
 from agentguard._runtime.loop import Flag, Loop, running_loop
 from agentguard._stores.protocol import Store
+from agentguard._stores.urls import is_default
 
 _ARGUMENTS = "the arguments of the task"
 
@@ -192,10 +193,17 @@ class Journal:
         self._told.add(subject)
         return is_new
 
+    def command(self, verb: str, *arguments: str) -> str:
+        """The shell command that does something to this run."""
+        words = [self.run_id, *arguments]
+        store = [] if is_default(self.store) else ["--store", self.store.url]
+        words = [*store, "--", *words] if self.run_id.startswith("-") else [*words, *store]
+        return shlex.join(["agentguard", "runs", verb, *words])
+
     def tell_of_replay(self, what: str, error: Exception) -> None:
         text = (
             f"Run {self.run_id!r} replayed {what}, because it had acted on it. To try again, enter with retry=True, or "
-            f"run `agentguard runs retry {shlex.quote(self.run_id)}`."
+            f"run `{self.command('retry')}`."
         )
         vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), text]  # As add_note(), also if it is frozen.
         if self.is_news("replayed failure"):

@@ -57,7 +57,7 @@ async def wait_for(name: str, *, timeout: Seconds | None = None, park: bool = Fa
     scope = current_scope()
     raise BudgetExceeded(
         f"run {control.journal.run_id!r} waited {show(seconds)} for the signal {name!r}, which did not come. "
-        "To wait again, enter the run with retry=True, or use `agentguard runs retry`",
+        f"To wait again, enter the run with retry=True, or run `{control.journal.command('retry')}`",
         path=join_path(scope.path if scope else "", name),
         limit=seconds,
         elapsed=seconds,

@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import enum
-import shlex
 import types
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Coroutine, Generator
@@ -217,7 +216,7 @@ def make_again(call: JournaledCall, changes: bytes, arguments: dict[str, Any]) -
         raise CheckpointError(
             f"step {call.name!r} in run {call.journal.run_id!r} cannot be replayed: it changed one of its arguments, "
             "and that change could not be saved. Its effect has been made. To replay its result without the change, "
-            f"run `agentguard runs match {shlex.quote(call.journal.run_id)} {call.key.hex()[:12]}`"
+            f"run `{call.journal.command('match', call.key.hex()[:12])}`"
         )
     for name, (how, value, after) in _with_types(call, list(arguments.values()), decode, changes).items():
         if name not in arguments or _snapshot(arguments[name]) == after:
