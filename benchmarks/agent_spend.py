@@ -189,6 +189,7 @@ class Overloaded(Exception):
 
 def run_trial(seed, way="bare", **options):
     ag.configure(prices={"scripted": PRICES, "spare": PRICES})
+    random.seed(seed)  # For the jitter of retries.
     trial = Trial(seed, **options)
     return ag.testing.run(trial.with_usage_limits if way == "limits" else lambda: trial.guarded(way))
 

@@ -1,5 +1,6 @@
 """What one agent keeps of the caps for its last turn, from one model call to the next."""
 
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from agentguard._agents.new_results import AnyConversation, NewResults
 from agentguard._agents.sizes import Exchange, Size, size_of_first
 from agentguard._base.errors import SpendExceeded
 from agentguard._budgets.scope import Scope
+from agentguard._runtime.loop import find_loop
 from agentguard._runtime.process import on_fork
 from agentguard._spend import Hold, LastTurn, ModelRequest, hold_request, output_floor, spend_left
 
@@ -25,6 +27,7 @@ _PER_RESULT = 410
 _MARKER_BYTES = len(messages.shortened(10**9))
 _WORTH_GOING_ON = 2000
 """The least of its tool results, in bytes, that an agent gets to see if they are cut so that it can go on."""
+_INTERRUPTION_TAKES = 0.25
 _DEAREST_OUTPUT = 8
 """No model's output costs more than this many times its input."""
 
@@ -100,7 +103,13 @@ class Account:
 
     def release(self) -> None:
         """Give the last turn's money back. It is kept anew if the agent goes on after all."""
-        self.last_turn.close()
+        loop = find_loop()
+        if loop is not None and isinstance(sys.exception(), loop.cancelled):
+            # Agents that are interrupted together end one by one. Those still running would spend it, and this one
+            # would have no last turn when it is resumed.
+            loop.call_at(loop.now() + _INTERRUPTION_TAKES, self.last_turn.close)
+        else:
+            self.last_turn.close()
 
 
 def _cost_of_a_turn(request: ModelRequest) -> int:
