@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from agentguard._base.errors import SpendExceeded
+from agentguard._base.logs import log_once
 from agentguard._budgets.meters import (
     NONE,
     UNLIMITED,
@@ -47,7 +48,16 @@ class _Lock:
 
 
 lock = _Lock()
-on_fork(in_child=lock.reset)
+_parents_caps: set[Meter] = set()
+
+
+def _after_fork() -> None:
+    lock.reset()
+    scope = current_scope()
+    _parents_caps.update(caps_among(payer.meter for payer in (() if scope is None else scope.payers())))
+
+
+on_fork(in_child=_after_fork)
 
 
 class Tab:
@@ -65,6 +75,8 @@ class Tab:
                 self.upstream = meter.upstream or self.upstream
                 if meter.is_cap:
                     self._caps.append(meter)
+                    if meter in _parents_caps:
+                        log_once('a forked process spends from a copy of its parent\'s cap: use isolate="process"')
                     if meter.book is not None:
                         self._books[meter.book] = (*self._books.get(meter.book, ()), meter.key)
 

@@ -140,3 +140,40 @@ async def test_the_log_says_that_a_cap_around_a_run_starts_afresh(caplog):
             async with ag.resumable("report"):
                 await ask("topic")
         assert ("put the budget inside the run" in caplog.text) is resumed
+
+
+@virtual
+async def test_caps_of_one_path_keep_their_own_totals_when_their_tasks_come_in_another_order():
+    delays, costs = {}, {"big": 90, "small": 10}
+
+    async def job(name):
+        await asyncio.sleep(delays[name])
+        with ag.budget(tokens=100, name="job") as cap:
+            before = cap.spent.tokens
+            if not before:
+                ag.spend(tokens=costs[name])
+        return before
+
+    async def enter(**order):
+        delays.update(order)
+        async with ag.resumable("jobs"):
+            return await asyncio.gather(job("big"), job("small"))
+
+    assert await enter(big=1, small=2) == [0, 0]
+    assert await enter(big=2, small=1) == [90, 10]
+
+
+def test_spending_in_a_forked_child_is_not_silent():
+    script = """
+        import logging, os, sys
+        import agentguard as ag
+
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
+        with ag.budget(dollars=1):
+            ag.spend(dollars=0.1)
+            if os.fork() == 0:
+                ag.spend(dollars=0.1)
+            else:
+                os.wait()
+    """
+    assert run_script(script)[1].count("a forked process spends") == 1
