@@ -32,7 +32,9 @@ from agentguard._telemetry.events import emit
 from agentguard._telemetry.spans import trace_headers
 
 QUICK_CALL = 0.00015
-"""For this many seconds, a call to a worker whose last one was quick looks for its reply at each turn of the loop."""
+"""For this many seconds, a call looks for its reply at each turn of the loop."""
+LONGEST_POLL_PAUSE = 128
+"""After that has failed, up to this many calls to the worker do not try."""
 
 
 class RemoteTraceback(Exception):
@@ -146,13 +148,16 @@ class _Call:
     async def _await_reply(self, reader: Reader) -> None:
         worker = self._worker
         # Watching a pipe and being woken by it takes longer than a quick call does.
-        while worker.was_quick and not self._reply and time.monotonic() - worker.since < QUICK_CALL:
-            await self._loop.checkpoint()
-            reader.read()
+        if self._number >= worker.polled_from:
+            while not self._reply and time.monotonic() - worker.since < QUICK_CALL:
+                await self._loop.checkpoint()
+                reader.read()
+            # In vain: its calls are slow, or the machine is busy and we have kept it from its core.
+            worker.poll_pause = 0 if self._reply else min(2 * worker.poll_pause + 2, LONGEST_POLL_PAUSE)
+            worker.polled_from = self._number + worker.poll_pause
         if not self._reply:
             reader.watch()
             await self._changed.wait()
-        worker.was_quick = time.monotonic() - worker.since < 2 * QUICK_CALL
 
     def _end_worker(self) -> None:
         self._worker.child.end()

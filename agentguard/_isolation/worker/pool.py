@@ -47,7 +47,7 @@ class Worker:
         self.loading: deque[object] = deque()
         """The functions for which it has yet to say that it is ready."""
         self.calls_made = 0
-        self.was_quick = False
+        self.polled_from = self.poll_pause = 0
         self.since = time.monotonic()
         """When it was last taken or given back."""
         self._prints_to = _outputs()
