@@ -281,6 +281,8 @@ class TopOfRun(CallContext):
         self.parent, self.store, self.run_id = parent, journal.store, journal.run_id
         self.run = self._group = CallGroup(journal, None, b"")
         self._outer_trail = current_trail.get()
+        # Set now, so that work given to a thread pool carries it, and does not find the trail of the work before.
+        current_trail.set(self._group.trail())
 
     def note_effect(self, session: object = None) -> None:
         if session is not self._group.journal:

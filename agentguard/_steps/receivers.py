@@ -31,6 +31,7 @@ _SCALARS = (
     datetime.timedelta,
 )
 _MISSING = object()
+_DEPTH = 3
 _SETTERS = frozenset({"setattr", "__setattr__", "__dict__", "vars"})
 
 
@@ -50,7 +51,19 @@ def _fields(counted: dict[str, object], others: list[object]) -> Fields:
             digests[name] = fingerprint(value, substitute=without_stamps)[:8]
         except CheckpointError:
             others.append(value)
+            digests |= {path: fingerprint(part)[:8] for path, part in _scalars_in(name, value, _DEPTH)}
     return Fields(digests, fingerprint(digests) if digests else b"", tuple(others))
+
+
+def _scalars_in(path: str, value: object, depth: int) -> Iterator[tuple[str, object]]:
+    """For a field that has no fingerprint, such as ``Account(user)``: the plain values that it was made with."""
+    if type(value) in (str, int, float, bool, bytes) or isinstance(value, uuid.UUID):
+        yield path, value if type(value) in (str, int, float, bool, bytes) else str(value)
+    elif depth and not callable(value) and not is_context(value):
+        kind: type = type(value)
+        # Only declared fields: the other attributes of a client or a connection are its passing state.
+        for name in _constructor_fields(kind) or ():
+            yield from _scalars_in(f"{path}.{name}", getattr(value, "__dict__", {}).get(name), depth - 1)
 
 
 class FirstSeen:

@@ -369,3 +369,21 @@ async def test_a_record_of_an_unknown_kind_is_refused():
         current_scope().call.run.note((len(records.KINDS), "from the future"))
     with pytest.raises(ag.CorruptData, match="later version"):
         await in_run(list)
+
+
+@virtual
+async def test_a_plain_object_among_the_fields_counts_by_its_own():
+    class Account:
+        def __init__(self, user):
+            self.user, self.connection = user, object()
+
+    class Wallet:
+        def __init__(self, user):
+            self.account = Account(user)
+
+        @ag.step(idempotent=True)
+        async def balance(self):
+            return self.account.user, uuid.uuid4().hex
+
+    ann, bo, ann_again = [await in_run(Wallet(user).balance) for user in ("ann", "bo", "ann")]
+    assert (ann, bo[0]) == (ann_again, "bo")

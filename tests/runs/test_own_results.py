@@ -64,3 +64,16 @@ def test_fields_count_however_the_constructor_stores_them(kind):
             return await kind(user=user).greet()
 
     assert [ag.testing.run(enter, user) for user in ("ann", "bo", "ann")] == ["ann", "bo", "ann"]
+
+
+def test_work_that_reuses_a_pools_thread_is_a_task_of_its_own():
+    new_sandbox = sync.step(ag.idempotency_key)
+
+    def work(user):
+        return user, new_sandbox()
+
+    def enter(users):
+        with sync.resumable("r"), ThreadPoolExecutor(1) as pool:
+            return dict(pool.map(work, users))
+
+    assert enter("abc") == enter("cba")
