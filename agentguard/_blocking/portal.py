@@ -72,8 +72,8 @@ class Portal:
             waiting.call_soon(done.set)  # In line behind the callbacks that the work has sent.
 
         self.caller.waiting = waiting
-        self._loop.call_soon(contextvars.copy_context().run, self._loop.spawn, work)
         try:
+            self._loop.call_soon(contextvars.copy_context().run, self._loop.spawn, work)
             # The work keeps to the deadline itself, and may have a partial result to return.
             while not await waiting.wait(done, _look_at_idle_limits(), shielded=True):
                 pass

@@ -21,7 +21,8 @@ T = TypeVar("T")
 
 _POLL = 0.05
 """How soon a blocked thread notices that its deadline was brought forward."""
-_LONGEST = 86_400.0  # Locks refuse an infinite timeout.
+_LONGEST = 0.1
+"""Ctrl-C that the system hands to another thread does not wake the main one, which sees it only once it runs."""
 _EXIT_GRACE = 5.0
 
 _lasting: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
