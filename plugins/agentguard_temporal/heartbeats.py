@@ -27,7 +27,7 @@ class Heartbeats(ActivityOutboundInterceptor):
         # As they are now, since the activity may change them. Temporal itself reports those that it cannot convert.
         with suppress(Exception):
             self._details = [RawValue(each) for each in activity.payload_converter().to_payloads(details)]
-        super().heartbeat(*details)
+        super().heartbeat(*self._details)
 
     async def keep_sending(self) -> None:
         """Temporal's SDK sends on only as many as the server needs."""
