@@ -1,5 +1,7 @@
 """The one primitive: a scope with a deadline that everything inside it inherits."""
 
+from __future__ import annotations  # Naming one of anyio's classes would import it.
+
 import asyncio
 import copy
 import inspect
@@ -25,9 +27,9 @@ from agentguard._runtime.loop import Interrupted, Loop, Timer, find_loop
 from agentguard._telemetry import spans
 from agentguard._telemetry.events import Degraded, Overrun, Slow, Timeout, emit
 
-current: ContextVar["Scope | None"] = ContextVar("agentguard.budget")
+current: ContextVar[Scope | None] = ContextVar("agentguard.budget")
 # The scope that started this process, if any: the parent of those that have no other.
-inherited: "list[Scope | None]" = [None]
+inherited: list[Scope | None] = [None]
 
 NOTICEABLY_LATE = 0.25
 """Seconds past the deadline at which even work that was interrupted counts as having overrun."""
@@ -38,7 +40,7 @@ _MISUSE = (
 )
 
 
-def current_scope() -> "Scope | None":
+def current_scope() -> Scope | None:
     """The innermost scope, if there is one."""
     return current.get(inherited[0])
 
@@ -75,10 +77,10 @@ class Scope:
     meter: Meter | None = None
     spend_book: SpendBook | None = None
     """Set on the scope of a run."""
-    on_budget_end: "Callable[[Scope, str | None], None] | None" = None
+    on_budget_end: Callable[[Scope, str | None], None] | None = None
     """On the scope of a run: told of each named budget inside as it ends, with the type of its error."""
 
-    parent: "Scope | None" = None
+    parent: Scope | None = None
     loop: Loop | None = None
     cancel_scope: anyio.CancelScope | None = None
     started: float | None = None
@@ -90,7 +92,7 @@ class Scope:
     """Why it was ended ahead of, or at, its own deadline."""
     cancellation: Exception | None = None
     """What it raises in place of ``BudgetExceeded``, once ``cancel`` has ended it."""
-    cut_by: "Scope | None" = None
+    cut_by: Scope | None = None
     overran = False
     cancelled_during_save = False
     """Whether its cancellation met only our own wait to save finished work."""
@@ -103,17 +105,17 @@ class Scope:
     tally: timings.Tally | None = None
     last_beat = 0.0
     _prefix = ""
-    _detached_from: "Scope | None" = None
+    _detached_from: Scope | None = None
     _path: str | None = None
     _skew = 0.0
-    _children: "set[Scope] | None" = None
-    _loans: "set[Scope] | None" = None
+    _children: set[Scope] | None = None
+    _loans: set[Scope] | None = None
     _idle_timer: Timer | None = None
     _slow_timer: Timer | None = None
     _can_await_hook = False
     _hook_result: object = None
     _identity: object = None
-    _token: "Token[Scope | None]"
+    _token: Token[Scope | None]
 
     def __init__(self, seconds: float = inf, name: str | None = None) -> None:
         self.seconds = seconds
@@ -176,14 +178,14 @@ class Scope:
             self._identity = object()
         return self._identity
 
-    def lineage(self) -> "Iterator[Scope]":
+    def lineage(self) -> Iterator[Scope]:
         """Itself, then each scope that encloses it."""
         scope: Scope | None = self
         while scope is not None:
             yield scope
             scope = scope.parent
 
-    def payers(self) -> "Iterator[Scope]":
+    def payers(self) -> Iterator[Scope]:
         """Itself, then each scope that its spending counts in. ``detached()`` leaves deadlines, but not caps."""
         scope: Scope | None = self
         while scope is not None:
@@ -261,7 +263,7 @@ class Scope:
         finally:
             await self._await_hook()
 
-    def twin(self) -> "Scope":
+    def twin(self) -> Scope:
         """Another with the same options, from one that has not been entered."""
         twin = copy.copy(self)
         if self.meter is not None:
@@ -284,7 +286,7 @@ class Scope:
             self._unlink()
             raise ValueError("share needs an enclosing budget with a deadline or a cap, or seconds of its own")
 
-    def _earliest(self, parent: "Scope") -> float:
+    def _earliest(self, parent: Scope) -> float:
         assert self.started is not None
         ceiling = parent.deadline + self._skew
         deadline = ceiling - self.reserve if ceiling != inf else inf
@@ -334,14 +336,14 @@ class Scope:
 
     # Whose time ran out
 
-    def limiting_scope(self) -> "Scope":
+    def limiting_scope(self) -> Scope:
         """The scope whose own limit sets this one's deadline."""
         scope = self
         while scope.parent is not None and scope.deadline >= scope.parent.deadline + scope._skew:
             scope = scope.parent
         return scope
 
-    def expired_scope(self) -> "Scope | None":
+    def expired_scope(self) -> Scope | None:
         """The outermost scope, of this one and those around it, whose time is up."""
         blamed = None
         scope: Scope | None = self
@@ -419,21 +421,21 @@ class Scope:
         if self.cancel_scope is not None and self.ended is None:
             self.cancel_scope.deadline = self.deadline
 
-    def _adopt_child(self, child: "Scope") -> None:
+    def _adopt_child(self, child: Scope) -> None:
         if self._children is None:
             self._children = set()
         self._children.add(child)
 
     # Lending it to a thread pool
 
-    def lend(self) -> "Scope":
+    def lend(self) -> Scope:
         """A stand-in for work that may outlive this block. If the block ends in time, the next one out takes over."""
         loan = internal_scope(reschedulable=True)
         loan.now, loan.started = self.now, self.now()
         loan._borrow_from(self)
         return loan
 
-    def _borrow_from(self, lender: "Scope | None") -> None:
+    def _borrow_from(self, lender: Scope | None) -> None:
         while lender is not None and lender.ended is not None and not lender.expired:
             lender = lender.parent
         self.give_back()
@@ -563,7 +565,7 @@ class Scope:
             return error is self.cancellation
         return isinstance(error, BudgetExceeded) and error.token is self.identity
 
-    def _end_expired(self, blamed: "Scope", cause: BaseException | None) -> bool:
+    def _end_expired(self, blamed: Scope, cause: BaseException | None) -> bool:
         if blamed is not self or self.cancellation is not None:
             self.outcome, self.cut_by = "cancelled", blamed
             self._close(blamed.cancellation)
@@ -627,7 +629,7 @@ class Scope:
             if self.call is not None and (log := next(filter(None, (s.on_budget_end for s in self.payers())), None)):
                 log(self, reports.error_type(self, error))
 
-    def _tell(self, parent: "Scope") -> None:
+    def _tell(self, parent: Scope) -> None:
         """Add to the parent's timings, and to the pace of a stage that has a learned limit."""
         if parent.tally is None:
             parent.tally = {}

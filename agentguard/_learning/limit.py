@@ -1,9 +1,9 @@
 """``learned(...)``: a limit that comes from history. Every program imports this file, so it stays light."""
 
+import os
 import sys
 from collections.abc import Awaitable, Callable
 from functools import cache
-from pathlib import PurePath
 
 from agentguard._base.checks import Seconds
 from agentguard._budgets.protocols import AdaptiveLimit, AttemptLimit, Work
@@ -54,6 +54,6 @@ def origin_of(function: object) -> str:
         # A script goes by the name under which it would be imported. A notebook or a shell has none.
         script = sys.modules.get(module)
         module = getattr(getattr(script, "__spec__", None), "name", "")
-        if not module and (path := PurePath(getattr(script, "__file__", "<>"))).name[:1] != "<":
-            module = path.stem
+        if not module and (file := os.path.basename(getattr(script, "__file__", "<>")))[:1] != "<":
+            module = os.path.splitext(file)[0]
     return module and f"{module}.{getattr(named, '__qualname__', '')}"

@@ -4,6 +4,8 @@ Nearly every budget ends before its deadline. Setting and cancelling a timer of 
 of its cost, and more where there are many, because asyncio orders its timers in Python.
 """
 
+from __future__ import annotations  # Naming one of anyio's classes would import it.
+
 import asyncio
 import contextvars
 import functools
@@ -30,7 +32,7 @@ class _TimedScope(_BackEndScope):
         __slots__ = ()  # The class that it is mixed into has them.
     due: float
     """Infinite once it has been left."""
-    timer: "Deadlines"
+    timer: Deadlines
 
     @property
     def deadline(self) -> float:

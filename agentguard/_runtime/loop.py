@@ -1,5 +1,7 @@
 """The running event loop's time, timers and tasks, found once per loop instead of once per call."""
 
+from __future__ import annotations  # Naming one of anyio's classes would import it.
+
 import asyncio
 import contextvars
 import functools
@@ -44,7 +46,7 @@ class OpenScope(Protocol):
     detached: bool
 
     @property
-    def parent(self) -> "OpenScope | None": ...
+    def parent(self) -> OpenScope | None: ...
     @property
     def call(self) -> EventOrigin | None: ...
     @property

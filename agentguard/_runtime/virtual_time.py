@@ -1,5 +1,7 @@
 """An asyncio loop whose clock jumps ahead whenever everything that runs under it is waiting."""
 
+from __future__ import annotations  # Naming one of anyio's classes would import it.
+
 import asyncio
 import selectors
 import threading
@@ -143,7 +145,7 @@ class VirtualEventLoop(asyncio.SelectorEventLoop):
     async def shutdown_default_executor(self, timeout: float | None = None) -> None:
         await super().shutdown_default_executor()  # The clock would jump to any timeout at once.
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":  # type: ignore[override]
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
         future = super().run_in_executor(executor, func, *args)
         self._jumper.holds[future] = time.monotonic() + self._jumper.patience
         future.add_done_callback(self._jumper.holds.pop)
