@@ -9,6 +9,7 @@ import sys
 import anyio
 
 import agentguard as ag
+from agentguard.prediction import live
 from benchmarks.timing import interleave, repeated
 
 ROUNDS = 21
@@ -88,7 +89,16 @@ async def learned_step():
     ours = ag.step(work, timeout=ag.learned(10), idempotent=True, fallback=lambda error: 0)
     calls = {"ours": ours, "pyresilience": _resilient(work)}
     calls["ours with a new size each call"] = ours.with_options(name="sized", size=lambda: 1 + random.random())
-    return await interleave({name: repeated(call, 2000) for name, call in calls.items()}, ROUNDS)
+
+    def with_history_written(call):
+        async def contender():
+            units = await repeated(call, 2000)()
+            live.flush()  # Or our writer's thread would take its time out of the next contender's turn.
+            return units
+
+        return contender
+
+    return await interleave({name: with_history_written(call) for name, call in calls.items()}, ROUNDS)
 
 
 async def estimate():
