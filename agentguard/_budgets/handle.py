@@ -110,7 +110,7 @@ class Budget:
 
 
 def scope_of(budget: Budget) -> Scope:
-    return budget._scope
+    return budget._scope  # noqa: SLF001
 
 
 def current_budget() -> Budget | None:

@@ -72,7 +72,7 @@ class Timing:
         yield self.label()
         for child in self.children:
             first, rest = ("└─ ", "   ") if child is self.children[-1] else ("├─ ", "│  ")
-            for index, line in enumerate(child._lines()):
+            for index, line in enumerate(child._lines()):  # noqa: SLF001
                 yield (rest if index else first) + line
 
     def __str__(self) -> str:

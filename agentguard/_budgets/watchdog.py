@@ -49,7 +49,7 @@ class _Watch:
         # A loop that is merely busy runs a different budget at each look.
         self.ticks = self.ticks + 1 if suspect is self.suspect else 1
         self.suspect = suspect
-        frame = sys._current_frames().get(self.loop.thread)
+        frame = sys._current_frames().get(self.loop.thread)  # noqa: SLF001
         if suspect is not None and frame is not None and self.ticks == BLOCKED_TICKS:
             emit(LoopBlocked(suspect.path, seconds, f"{frame.f_code.co_filename}:{frame.f_lineno}"), suspect.call)
 

@@ -33,7 +33,7 @@ _NO_HINT = b"-"
 
 def current_hint() -> bytes:
     """A digest of what the running task was started with, which tells apart tasks that begin with identical calls."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
     while frame is not None and not frame.f_code.co_flags & _ASYNC:
         frame = frame.f_back
     frames = []
@@ -45,7 +45,7 @@ def current_hint() -> bytes:
 
 def pooled_work_hint() -> bytes:
     """The same for the work that a ``ThreadPoolExecutor`` has given to this thread. Empty in any other thread."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
     frames = []
     while frame is not None and frame.f_globals.get("__name__") != "concurrent.futures.thread":
         frames.append(frame)

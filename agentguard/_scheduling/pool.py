@@ -77,8 +77,8 @@ class Pool:
     def _start_afresh(cls) -> None:
         """A forked child has none of its parent's holders and waiters."""
         for pool in _pools:
-            pool._slots.retire()
-            pool._slots = pool._new_slots()
+            pool._slots.retire()  # noqa: SLF001
+            pool._slots = pool._new_slots()  # noqa: SLF001
 
     @property
     def name(self) -> str:
@@ -184,7 +184,7 @@ class Pool:
         ticket.slots.release(ticket)
 
 
-on_fork(in_child=Pool._start_afresh)
+on_fork(in_child=Pool._start_afresh)  # noqa: SLF001
 
 
 class HeldSlot:

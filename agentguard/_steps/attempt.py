@@ -106,7 +106,7 @@ class Attempt(Effects):
     def idempotency_key(self) -> str:
         first = self.first or self
         if first.key is None:
-            first.key = first._new_key() if first.journaled is None else first.journaled.idempotency_key()
+            first.key = first._new_key() if first.journaled is None else first.journaled.idempotency_key()  # noqa: SLF001
         return first.key
 
     def _new_key(self) -> str:

@@ -141,7 +141,7 @@ def _enter(attempt: Attempt, parent: CallContext) -> bool:
 def _check_stack(attempt: Attempt) -> None:
     """Python's own error could strike while a budget is being left, which would then never be."""
     try:
-        sys._getframe(sys.getrecursionlimit() - _FRAMES_TO_SPARE)
+        sys._getframe(sys.getrecursionlimit() - _FRAMES_TO_SPARE)  # noqa: SLF001
     except ValueError:
         return
     raise RecursionError(f"maximum recursion depth exceeded: step {attempt.spec.name!r} is {attempt.depth} steps deep")

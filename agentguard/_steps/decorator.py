@@ -224,7 +224,7 @@ def _wrap(spec: Spec, *bound: object) -> Any:
     if not hasattr(original, "__name__"):
         wrapper.__name__ = spec.name
     wrapper.with_options = with_options
-    wrapper._agentguard_step = spec, bound
+    wrapper._agentguard_step = spec, bound  # noqa: SLF001
     return wrapper
 
 

@@ -52,7 +52,7 @@ def _as_called(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
     """What reaches the step itself, past any partial and with the receiver of a method."""
     while isinstance(step, functools.partial):
         step, args, kwargs = step.func, (*step.args, *args), {**step.keywords, **kwargs}
-    spec, bound = step._agentguard_step  # The mark that the decorator leaves on a function.
+    spec, bound = step._agentguard_step  # The mark that the decorator leaves on a function.  # noqa: SLF001
     return spec, (*bound, step.__self__, *args) if inspect.ismethod(step) else (*bound, *args), kwargs
 
 

@@ -59,8 +59,8 @@ def abandonable_tool(tool: BaseTool) -> BaseTool:
         if tool.coroutine is not None:
             vars(stand_in)["coroutine"] = abandonable(tool.coroutine)
             return stand_in
-    elif type(tool)._arun is not BaseTool._arun:  # The method that LangChain's docs have subclasses override.
-        vars(stand_in)["_arun"] = abandonable(tool._arun)
+    elif type(tool)._arun is not BaseTool._arun:  # The method that LangChain's docs have subclasses override.  # noqa: SLF001
+        vars(stand_in)["_arun"] = abandonable(tool._arun)  # noqa: SLF001
         return stand_in
     elif type(tool).ainvoke is not BaseTool.ainvoke:
         return tool

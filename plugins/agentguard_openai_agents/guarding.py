@@ -59,7 +59,7 @@ class _GuardedCopies:
             return self.copy_of(agent)
         # Met only at run time, and perhaps made anew for each run: remembering it would leak.
         passing = copy.copy(self)
-        passing._copies = dict(self._copies)
+        passing._copies = dict(self._copies)  # noqa: SLF001
         return passing.copy_of(agent)
 
     def copy_of(self, agent: Agent[Any]) -> Agent[Any]:
