@@ -15,7 +15,6 @@ import random
 import tempfile
 import time
 import uuid
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import agentguard as ag
@@ -118,12 +117,12 @@ def _trials(first, last, backend):
 def crash_programs(count):
     """Half on asyncio and half on trio. Returns whether any was wrong, or too many were refused."""
     wrong = refused = 0
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=5) as pool:
+    # Not ProcessPoolExecutor, which can hang when max_tasks_per_child retires its workers.
+    with multiprocessing.get_context("spawn").Pool(maxtasksperchild=5) as pool:
         for backend, start, stop in (("asyncio", 0, count // 2), ("trio", count // 2, count)):
-            batches = [pool.submit(_trials, at, min(at + _BATCH, stop), backend) for at in range(start, stop, _BATCH)]
-            seeds = {
-                name: [seed for batch in batches for seed in batch.result()[name]] for name in ("wrong", "refused")
-            }
+            bounds = [(at, min(at + _BATCH, stop), backend) for at in range(start, stop, _BATCH)]
+            batches = pool.starmap(_trials, bounds, chunksize=1)
+            seeds = {name: [seed for batch in batches for seed in batch[name]] for name in ("wrong", "refused")}
             print(f"{backend}: {stop - start:,} programs, each crashed {programs.CRASHES} times. Seeds: {seeds}")
             wrong, refused = wrong + len(seeds["wrong"]), refused + len(seeds["refused"])
     print(f"{wrong} wrong and {refused} refused")
