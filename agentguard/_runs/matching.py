@@ -274,7 +274,8 @@ class SavedCalls:
             held_up = next((task for task in unstarted if tasks.hint_of(task) == first.hint), None)
         else:
             held_up = reached[0].task if isinstance(reached, tuple) else None if first.after else call.branch.task
-        if place.labels == call.branch.labels and place.after != call.after and not self._shares_work:
+        is_anothers = place.after != call.after or (held_up is not None and bool(first.hint))
+        if place.labels == call.branch.labels and is_anothers and not self._shares_work:
             # Its task, or the one that will start it, may be waiting for a lock that this one holds.
             others = tasks.live_tasks(loop) if held_up is None else [held_up]
             if any(tasks.waits_for_lock(task) and tasks.hint_of(task) != call.strand.hint for task in others):

@@ -26,3 +26,8 @@ def test_crashed_programs_believe_in_just_the_effects_that_they_made(backend):
     found = programs.trials(range(40), backend)
     assert found["wrong"] == {}
     assert len(found["refused"]) <= 1, found["refused"]  # What a crash leaves in the store depends on real timing.
+
+
+def test_a_locks_holder_does_not_take_the_first_call_of_a_task_that_waits_for_the_lock():
+    # trio starts the tasks in a random order, so about one trial in seven reaches the case.
+    assert {programs.trial(9821, "trio")[0] for _ in range(40)} == {"right"}
