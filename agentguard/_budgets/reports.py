@@ -6,9 +6,12 @@ from typing import Protocol
 from agentguard._base.errors import BudgetExceeded, Reason
 from agentguard._budgets.meters import Meter
 from agentguard._budgets.protocols import AttemptLimit, Ending
-from agentguard._budgets.timings import Timing, show
+from agentguard._budgets.timings import Timing, rounded, show
 from agentguard._telemetry import conventions as names
 from agentguard._telemetry.spans import Attributes
+
+_PER_SECOND = 1e4
+"""Spans give times to a tenth of a millisecond."""
 
 
 class Reported(Protocol):
@@ -99,15 +102,16 @@ def attributes(scope: Reported) -> Attributes:
     assert scope.ended is not None
     facts: Attributes = {}
     if scope.deadline != inf:
-        facts[names.LIMIT] = scope.seconds if _cut_by_own_seconds(scope) else round(scope.limit, 4)
-        facts[names.REMAINING] = max(0.0, round(scope.deadline - scope.ended, 4))
+        facts[names.LIMIT] = scope.seconds if _cut_by_own_seconds(scope) else rounded(scope.limit, _PER_SECOND)
+        facts[names.REMAINING] = rounded(scope.deadline - scope.ended, _PER_SECOND)
     if (attempt_limit := scope.attempt_limit) is not None:
-        facts.update({names.P50: round(attempt_limit.p50, 4), names.P95: round(attempt_limit.p95, 4)})
+        facts[names.P50] = rounded(attempt_limit.p50, _PER_SECOND)
+        facts[names.P95] = rounded(attempt_limit.p95, _PER_SECOND)
         facts[names.SOURCE] = attempt_limit.source
     if (blamed := scope if scope.outcome == "timeout" else scope.cut_by) is not None:
         facts.update({names.CUT_BY: blamed.path, names.REASON: blamed.reason or "deadline"})
     if scope.overran:
-        facts[names.OVERRUN] = round(scope.ended - scope.deadline, 4)
+        facts[names.OVERRUN] = rounded(scope.ended - scope.deadline, _PER_SECOND)
     if scope.meter is not None:
         facts.update(scope.meter.span_attributes())
     return facts

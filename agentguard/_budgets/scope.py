@@ -51,8 +51,8 @@ find_origins_with(lambda: None if (scope := current_scope()) is None else scope.
 class Scope:
     """A budget, a step's attempt, or any other stretch of work with a deadline. Users see it through ``Budget``."""
 
-    # Options and rare state have class-level defaults, so that a scope pays only for what it uses.
-    share: float | None = None
+    # Rare state has class-level defaults, so that a scope pays only for what it uses. What every scope reads is set
+    # in __init__, as Python finds that three times as fast.
     reserve = 0.0
     idle: float | None = None
     optional = False
@@ -61,29 +61,21 @@ class Scope:
     """Told of each heartbeat inside, with its ``done``, ``total`` and ``partial``."""
     on_move: Callable[[], object] | None = None
     """Told, in any thread, that the deadline has changed."""
-    adaptive: AdaptiveLimit | None = None
     attempt_limit: AttemptLimit | None = None
-    traced = False
     internal = False
     """True for scopes that the library makes itself. Their expiry emits no ``Timeout`` event."""
-    detached = False
-    reschedulable = False
-    """Whether its deadline, or one that it inherits, may change after entry."""
     call: CallContext | None = None
     calls: object = None
     """What the enclosing run keeps of the calls made inside, to replay this scope's expiry."""
     partial: object = None
     progress: Progress | None = None
-    meter: Meter | None = None
     spend_book: SpendBook | None = None
     """Set on the scope of a run."""
     on_budget_end: Callable[[Scope, str | None], None] | None = None
     """On the scope of a run: told of each named budget inside as it ends, with the type of its error."""
 
-    parent: Scope | None = None
     loop: Loop | None = None
     cancel_scope: anyio.CancelScope | None = None
-    started: float | None = None
     ended: float | None = None
     deadline = inf
     now: Callable[[], float] = time.monotonic
@@ -109,7 +101,6 @@ class Scope:
     _path: str | None = None
     _skew = 0.0
     _children: set[Scope] | None = None
-    _loans: set[Scope] | None = None
     _idle_timer: Timer | None = None
     _slow_timer: Timer | None = None
     _can_await_hook = False
@@ -120,6 +111,16 @@ class Scope:
     def __init__(self, seconds: float = inf, name: str | None = None) -> None:
         self.seconds = seconds
         self.name = name
+        self.share: float | None = None
+        self.adaptive: AdaptiveLimit | None = None
+        self.meter: Meter | None = None
+        self.traced = False
+        self.detached = False
+        self.reschedulable = False
+        """Whether its deadline, or one that it inherits, may change after entry."""
+        self.parent: Scope | None = None
+        self.started: float | None = None
+        self._loans: set[Scope] | None = None
 
     @property
     def path(self) -> str:
@@ -132,10 +133,8 @@ class Scope:
 
     @property
     def remaining(self) -> float:
-        if self.started is None:
-            return self.seconds
         # To the nanosecond: the difference of two large floats can be a hair over the limit.
-        return max(0.0, round(self.deadline - self.now(), 9))
+        return self.seconds if self.started is None else timings.rounded(self.deadline - self.now(), 1e9)
 
     @property
     def elapsed(self) -> float:
@@ -230,7 +229,7 @@ class Scope:
         self.deadline = deadline
         if reschedulable := self.reschedulable:
             self.last_beat = now
-            if self.expired_scope() is not None:
+            if self.expired_scope(now) is not None:
                 self._enter_expired()
         elif deadline <= now:
             self._enter_expired()
@@ -242,7 +241,7 @@ class Scope:
             # What only an enclosing scope can end needs no cancel scope if its parent, in the same task, has that job.
             if deadline != inf or can_be_ended or (reschedulable and parent and loop.live.get(parent) is not task):
                 # Also when the parent's deadline is the earlier: its scope may be another task's, or behind a shield.
-                self.cancel_scope = loop.enter_scope(deadline, self.detached)
+                self.cancel_scope = loop.enter_scope(deadline, self.detached, now)
             loop.live[self] = task
             if not loop.watched:
                 watchdog.watch(loop)
@@ -343,12 +342,14 @@ class Scope:
             scope = scope.parent
         return scope
 
-    def expired_scope(self) -> Scope | None:
-        """The outermost scope, of this one and those around it, whose time is up."""
-        blamed = None
+    def expired_scope(self, now: float | None = None) -> Scope | None:
+        """The outermost scope, of this one and those around it, whose time is up. ``now`` is on this one's clock."""
+        blamed, clock = None, self.now
         scope: Scope | None = self
         while scope is not None:
-            now = scope.now()
+            if now is None or scope.now is not clock:
+                clock = scope.now
+                now = clock()
             if scope.idle is not None and scope.ended is None:
                 scope._check_idle(now)  # There may be no loop to run its timer, or it may be blocked.
             if scope.reason is not None:
@@ -379,7 +380,7 @@ class Scope:
 
     def until_expiry(self) -> float:
         """How long one blocking wait may last."""
-        return self.remaining if self.started is None else max(0.0, round(self.expires_at() - self.now(), 9))
+        return self.remaining if self.started is None else timings.rounded(self.expires_at() - self.now(), 1e9)
 
     # Moving the deadline. These are for reschedulable scopes, and are safe from any thread.
 
@@ -483,7 +484,8 @@ class Scope:
             cancel_scope.__exit__(None, None, None)
         if now >= self.deadline:
             return self._leave_late()
-        self._close()
+        if self.parent is not None or self.traced or self._loans:
+            self._close()
         return False
 
     async def __aexit__(

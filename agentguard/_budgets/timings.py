@@ -8,6 +8,7 @@ from agentguard._budgets.meters import NONE, Spend
 MAX_NAMES = 50
 """Names kept apart under one budget. Later ones are added up, so that memory stays flat."""
 OTHERS = "(others)"
+_TOO_LONG_TO_ROUND = 1e6
 
 # name: [seconds, count, how many were cut, the same for what ran inside or None, what was spent].
 # Lists, as every step adds to one.
@@ -77,6 +78,13 @@ class Timing:
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
+
+
+def rounded(seconds: float, per_second: float) -> float:
+    """Never below zero. ``round(seconds, digits)`` goes through decimal text, and takes five times as long."""
+    if seconds <= 0:
+        return 0.0
+    return round(seconds * per_second) / per_second if seconds < _TOO_LONG_TO_ROUND else seconds
 
 
 def show(seconds: float) -> str:

@@ -73,7 +73,7 @@ class LearningService:
         p95: float | None = None,
         estimate: "Estimate | None" = None,
     ) -> None:
-        row = HistoryRow._make((
+        row = tuple.__new__(HistoryRow, (
             started_at, work.task, ending.seconds, ending.outcome, work.tenant, work.size,
             dict(work.features) if work.features else None, ending.limit, ending.cause, ending.action, work.stage,
             work.attempt, work.run_id, work.priority, load, p50, p95, source, work.pool, work.waited, work.hedged,

@@ -13,7 +13,7 @@ from agentguard._codec.off_loop import decode_off_loop, encode_off_loop
 from agentguard._runs import divergence, expiries, records, saved_errors
 from agentguard._runs.context import CallGroup
 from agentguard._runs.failures import can_be_pinned
-from agentguard._runs.journal import WRITE_GRACE
+from agentguard._runs.journal import WRITE_GRACE, outlast
 from agentguard._runs.known_steps import Identity, KnownStep
 from agentguard._runs.order import Order
 from agentguard._runs.partials import Partials
@@ -358,7 +358,9 @@ class JournaledCall(PlacedCall):
             before, gone_on = self.branch.last_saved, self.loop.flag()
             self.branch.last_saved = gone_on
         try:
-            await journal.commit(record, outlast_cancellation=True, effect=is_effect)
+            await outlast(self.loop, journal.send(record, self.loop, is_effect))
+            if journal.log.error is not None:
+                journal.log.raise_if_broken()
             if before is not None and not before.is_set():
                 # trio wakes the tasks of one commit in any order, and a replay goes by the journal's.
                 await self.loop.wait(before, WRITE_GRACE, shielded=True)

@@ -163,6 +163,10 @@ class Journal:
         if self.log.error is not None:
             self.log.raise_if_broken()
 
+    def is_surely_ours(self) -> bool:
+        """If not, committing None either makes sure or says what is wrong."""
+        return not (self.closed or self.log.error or self.log.may_have_lapsed())
+
     def note(self, record: Record) -> None:
         """Write without waiting: the record is durable before any that is committed later."""
         if not self.closed:
@@ -173,19 +177,19 @@ class Journal:
         self.state.apply(record)
         self.note(record)
 
-    async def commit(self, record: Record | None, *, outlast_cancellation: bool = False, effect: bool = False) -> None:
-        """Make a record durable. With None, only make sure that we still own the run."""
+    def send(self, record: Record | None, loop: Loop, effect: bool) -> Flag:
+        """Returns a flag that is set once the record is durable, or ``log.error`` says why it is not."""
         self.check_open()
-        loop = running_loop()
         landed = loop.flag()
         self.log.write(record, (loop, landed), effect)
-        if outlast_cancellation:
-            await outlast(loop, landed)
-        else:
-            with loop.real_work(takes_no_time=True):
-                await landed.wait()
-        if self.log.error is not None:
-            self.log.raise_if_broken()
+        return landed
+
+    async def commit(self, record: Record | None, *, effect: bool = False) -> None:
+        """Make a record durable. With None, only make sure that we still own the run."""
+        loop = running_loop()
+        with loop.real_work(takes_no_time=True):
+            await self.send(record, loop, effect).wait()
+        self.log.raise_if_broken()
 
     def is_news(self, subject: object) -> bool:
         """True once in a session for each subject."""

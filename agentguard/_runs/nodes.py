@@ -52,7 +52,7 @@ class JournaledNode(JournaledCall):
         self._first_place = self.place()
         task, now = task_here(loop), loop.now()
         self.branch = Branch(self.group, None, self.branch.labels, task, loop.thread, now)
-        self.strand, self.began = Strand(task, b""), now
+        self.strand, self.began, self.loop = Strand(task, b""), now, loop
         self.trail = Trail(self.branch, self.strand, b"", b"", now, self.trail.failures)
 
     def own_calls(self, *, doubted: bool, retried: bool) -> CallGroup:

@@ -346,10 +346,11 @@ def _reason(error: BaseException, scope: Scope) -> str:
 
 
 class _RunScope(Scope):
-    internal = True
-    reschedulable = True
-    last_inner: Scope | None = None
-    """Its deadline is the one that the caller had in mind when the run is left."""
+    def __init__(self) -> None:
+        super().__init__()
+        self.internal = self.reschedulable = True
+        self.last_inner: Scope | None = None
+        """Its deadline is the one that the caller had in mind when the run is left."""
 
     def _adopt_child(self, child: Scope) -> None:
         super()._adopt_child(child)

@@ -6,7 +6,6 @@ Being a thread, it keeps leases alive while the event loop is blocked.
 import threading
 import time
 from collections.abc import Callable, Sequence
-from operator import length_hint
 from queue import Empty, SimpleQueue
 from typing import cast
 
@@ -224,7 +223,7 @@ class _Writer:
 
     def _seal(self, record: Record, position: int) -> bytes:
         pack = self._packer.pack
-        if max(map(length_hint, record)) <= LARGE:
+        if sum([len(field) for field in record if type(field) is bytes]) <= LARGE:
             return seal(pack(record), position, JOURNAL_VERSION)
         pieces = [self._packer.pack_array_header(len(record))]
         for field in record:

@@ -41,7 +41,7 @@ class _TimedScope(_BackEndScope):
     @deadline.setter
     def deadline(self, value: float) -> None:
         self.due = value
-        self.timer.add(self)
+        self.timer.add(self, self.timer.now())
 
 
 @functools.cache
@@ -52,7 +52,7 @@ def _timed_scope_class() -> type[_TimedScope]:
 class Deadlines:
     def __init__(self, native: asyncio.AbstractEventLoop, now: Callable[[], float], *, exact: bool) -> None:
         """With ``exact``, no timer stays set for a scope that has been left. A virtual clock would jump to it."""
-        self._native, self._now, self._exact = native, now, exact
+        self._native, self.now, self._exact = native, now, exact
         self._scope = _timed_scope_class()
         self._heap: list[tuple[float, int, _TimedScope]] = []
         self._order = itertools.count()
@@ -60,12 +60,12 @@ class Deadlines:
         self._timer: asyncio.TimerHandle | None = None
         self._set_for = inf
 
-    def enter(self, deadline: float, shield: bool) -> anyio.CancelScope:
-        scope = self._scope(shield=shield)
+    def enter(self, deadline: float, shield: bool, now: float) -> anyio.CancelScope:
+        scope = self._scope(shield=True) if shield else self._scope()
         scope.due, scope.timer = deadline, self
         scope.__enter__()
         if deadline != inf:
-            self.add(scope)
+            self.add(scope, now)
         return scope
 
     def forget(self, scope: _TimedScope) -> None:
@@ -75,9 +75,9 @@ class Deadlines:
         if self._exact:
             self._set_timer()
 
-    def add(self, scope: _TimedScope) -> None:
+    def add(self, scope: _TimedScope, now: float) -> None:
         due, heap = scope.due, self._heap
-        if due <= self._now():
+        if due <= now:
             scope.cancel("deadline exceeded")
         elif due != inf:
             heappush(heap, (due, next(self._order), scope))
@@ -101,7 +101,7 @@ class Deadlines:
             self._timer = self._native.call_at(due, self._ring, context=contextvars.Context()) if heap else None
 
     def _ring(self) -> None:
-        heap, set_for, now = self._heap, self._set_for, self._now()
+        heap, set_for, now = self._heap, self._set_for, self.now()
         self._timer, self._set_for = None, inf
         while heap and heap[0][2].due != heap[0][0]:
             heappop(heap)

@@ -62,8 +62,8 @@ class Loop:
     current_task: Callable[[], object]
     scope: type[anyio.CancelScope]
     """The back end's own class: ``anyio.CancelScope()`` would detect the back end on every call."""
-    enter_scope: Callable[[float, bool], anyio.CancelScope]
-    """Enter a budget's cancel scope, with its deadline and its shield. Give it to ``forget_scope`` on leaving."""
+    enter_scope: Callable[[float, bool, float], anyio.CancelScope]
+    """Enter a budget's cancel scope, given its deadline, its shield and the time. ``forget_scope`` is for leaving."""
     forget_scope: Callable[[Any], None]
     virtual = False
     blocking = False
@@ -164,17 +164,18 @@ class _AsyncioLoop(Loop):
         self.now = time.monotonic if type(native).time is asyncio.BaseEventLoop.time else native.time
         self.flag = functools.partial(_AsyncioFlag, native)
         self.call_at = native.call_at
-        self.current_task = asyncio.current_task
+        self.current_task = functools.partial(asyncio.current_task, native)
         self.virtual = hasattr(native, "real_work")
         deadlines = Deadlines(native, self.now, exact=self.virtual)
         self.enter_scope, self.forget_scope = deadlines.enter, deadlines.forget
         self._tasks: set[asyncio.Task[None]] = set()
 
     def call_soon(self, callback: Callable[..., object], *args: object) -> bool:
-        with suppress(RuntimeError):
+        try:
             self.native.call_soon_threadsafe(callback, *args)
-            return True
-        return False
+        except RuntimeError:
+            return False
+        return True
 
     def spawn(self, function: Callable[[], Coroutine[Any, Any, None]], *, outlive: bool = False) -> None:
         task = _LastingTask(function(), loop=self.native) if outlive else self.native.create_task(function())
@@ -200,7 +201,7 @@ class _TrioLoop(Loop):
         self.now = clock.current_time
         self.virtual = hasattr(clock, "autojump_threshold")  # trio.testing.MockClock
         self.flag = trio.Event
-        self.enter_scope = lambda deadline, shield: self.scope(deadline=deadline, shield=shield).__enter__()
+        self.enter_scope = lambda deadline, shield, now: self.scope(deadline=deadline, shield=shield).__enter__()
         self.forget_scope = lambda scope: None
         self.call_at = self._call_at
         self.current_task = trio.lowlevel.current_task

@@ -1,5 +1,6 @@
 """What comes before an attempt's body when history is on: a slot, a prediction, and the journal's leave."""
 
+from collections.abc import Coroutine
 from math import inf, isfinite
 from typing import Any
 
@@ -40,9 +41,16 @@ def describe(spec: Spec, args: tuple[object, ...], kwargs: dict[str, object], ou
     return work
 
 
-async def admit_and_run(attempt: Attempt, work: Work) -> Any:
+def admit_and_run(attempt: Attempt, work: Work) -> Coroutine[Any, Any, Any]:
     spec, journaled = attempt.spec, attempt.journaled
     work.attempt, work.hedged = attempt.number, attempt.hedged
+    if spec.is_predicted or (journaled is not None and not (spec.idempotent and journaled.journal.is_surely_ours())):
+        return _wait_and_run(attempt, work)
+    return attempt.run_body(attempt.new_scope())
+
+
+async def _wait_and_run(attempt: Attempt, work: Work) -> Any:
+    spec, journaled = attempt.spec, attempt.journaled
     attempt.note_performed(False)
     if spec.is_predicted:
         await live.prepare(work)
@@ -56,9 +64,8 @@ async def admit_and_run(attempt: Attempt, work: Work) -> Any:
         if spec.is_predicted and attempt.number == 1 and not attempt.hedged:
             _weigh_chances(attempt, work, scope)
         if journaled is not None:
-            if journaled.journal.log.may_have_lapsed():
+            if not journaled.journal.is_surely_ours():
                 await journaled.journal.commit(None)
-            journaled.journal.check_open()
             if not spec.idempotent and attempt.time_left > 0:
                 await attempt.start_effect()
         attempt.note_performed(True)

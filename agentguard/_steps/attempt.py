@@ -24,23 +24,13 @@ UNDECIDED: Any = object()
 """In place of a call's saved result, when there is something to wait for before that is known."""
 
 # What one attempt hands to the next of the same call.
-_CARRIED = (
-    *("spec", "args", "kwargs", "outer", "parent", "depth", "margin", "number"),
-    *("store", "run_id", "journaled", "watch", "span", "streams"),
-)
+_CARRIED = ("parent", "depth", "margin", "number", "store", "run_id", "journaled", "watch", "span", "streams")
 
 
 class Attempt(Effects):
-    span: Span | None = None
-    work: Work | None = None
-    """Set while history is on."""
-    scope: Scope | None = None
     job: Job | None = None
     streams: StreamMarks | None = None
     watch: "ArgumentWatch | None" = None
-    margin = 0.0
-    """How far ahead of the inherited deadline it stops."""
-    number = 1
     hedged = False
     recorded = False
     first: "Attempt | None" = None
@@ -54,6 +44,15 @@ class Attempt(Effects):
         self.kwargs = kwargs
         self.outer = outer
         self.parent = None if outer is None else outer.call
+        self.span: Span | None = None
+        self.work: Work | None = None
+        """Set while history is on."""
+        self.scope: Scope | None = None
+        self.margin = 0.0
+        """How far ahead of the inherited deadline it stops."""
+        self.number = 1
+        self.journaled = self.cleanups = None
+        self.provisional = False
 
     @property
     def stage(self) -> str:
@@ -95,7 +94,7 @@ class Attempt(Effects):
 
     def successor(self) -> "Attempt":
         """A context of its own for a retry, a hedge or the fallback, which a stray of this attempt cannot disturb."""
-        following = Attempt.__new__(Attempt)
+        following = Attempt(self.spec, self.args, self.kwargs, self.outer)
         for name in _CARRIED:
             setattr(following, name, getattr(self, name))
         following.first = self.first or self

@@ -31,7 +31,7 @@ async def call_step(spec: Spec, args: tuple[object, ...], kwargs: dict[str, obje
     outer = current.get(inherited[0])
     attempt = Attempt(spec, args, kwargs, outer)
     parent = attempt.parent
-    span = attempt.span = tracing.start_span(attempt) if spans.recording() and spec.traced else None
+    span = attempt.span = tracing.start_span(attempt) if spec.traced and spans.recording() else None
     instruments = metrics.measuring()
     started = running_loop().now() if instruments else 0.0
     outcome, error_type, result = "ok", None, None
@@ -166,8 +166,8 @@ def _first_attempt(attempt: Attempt) -> Awaitable[Any]:
         raise journaled.outcome_unknown()
     if spec.breaker is not None:
         spec.breaker.admit(spec.name)
-    if spec.may_start_over and (marks := mark_streams(attempt.args + spec.bound, attempt.kwargs)) is not None:
-        attempt.streams = marks
+    if spec.may_start_over and (attempt.args or attempt.kwargs or spec.bound):
+        attempt.streams = mark_streams(attempt.args + spec.bound, attempt.kwargs)
     if journaled is not None or spec.is_predicted or settings.history:
         describe, _ = _admission()
         attempt.work = describe(spec, attempt.args, attempt.kwargs, attempt.outer)

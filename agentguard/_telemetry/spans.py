@@ -16,6 +16,7 @@ Attributes = dict[str, Any]
 _trace: Any = None
 _context: Any = None
 _provider: Any = None
+_proxy: Any = None
 _tracer: Any = None
 _modules = sys.modules
 
@@ -28,13 +29,16 @@ def _load() -> None:
 
 def recording() -> bool:
     """Whether the application has set a tracer provider."""
-    global _provider, _tracer
+    global _provider, _proxy, _tracer
     if _trace is None:
         if "opentelemetry.trace" not in _modules:
             return False
         _load()
+    if _proxy is not None and type(_proxy.get_tracer("agentguard")) is _trace.ProxyTracer:
+        return False  # Quicker than asking for the provider, which looks through the environment while there is none.
     provider = _trace.get_tracer_provider()
     if provider is not _provider:
+        _proxy = provider if isinstance(provider, _trace.ProxyTracerProvider) else None
         silent = isinstance(provider, _trace.ProxyTracerProvider | _trace.NoOpTracerProvider)
         _tracer = None if silent else provider.get_tracer("agentguard")
         _provider = provider
