@@ -1,6 +1,5 @@
 """From a value to bytes."""
 
-import functools
 import io
 import struct
 import sys
@@ -16,6 +15,7 @@ from agentguard._base.errors import CheckpointError
 from agentguard._codec import forms, generics, instances, known, paths
 from agentguard._codec.forms import Unsupported
 from agentguard._codec.known import KnownTypes
+from agentguard._codec.lowering import Lowering, NotSmall
 
 MAX_DEPTH = 200
 MAX_BYTES = 256 << 20
@@ -27,6 +27,7 @@ _PLAIN = SCALARS | {list, dict}
 _WORTH_REMEMBERING = 1000
 _FEW = 24
 _BATCH = 256
+_SHALLOW = 32
 _LONG_HEADER = struct.Struct(">BI")
 
 
@@ -90,13 +91,8 @@ def long_bytes_header(size: int) -> bytes:
     return _LONG_HEADER.pack(0xC6, size)
 
 
-@functools.cache
-def _marker(tag: int) -> ExtType:
-    return ExtType(tag, b"")
-
-
 def _lower_integer(number: int) -> tuple[ExtType, bytes]:
-    return _marker(forms.INTEGER), *forms.split_integer(number)
+    return forms.marker(forms.INTEGER), *forms.split_integer(number)
 
 
 def new_packer() -> Packer:
@@ -109,6 +105,7 @@ class Encoder:
     verb = "save"
     prefix = forms.TAGGED + forms.VERSION
     keeps_layout = True
+    lowering = Lowering
 
     def __init__(self, types: KnownTypes | None = None, limit: int = MAX_BYTES) -> None:
         self._types = types
@@ -120,6 +117,8 @@ class Encoder:
         self._names: dict[type, tuple[int, tuple[object, ...]]] = {}
 
     def pack(self, value: object) -> bytes:
+        if (whole := self._pack_small([value])) is not None:
+            return self.prefix + whole[1:]
         self._out.write(self.prefix)
         try:
             self.write_all((value,))
@@ -223,7 +222,16 @@ class Encoder:
             raise Unsupported("it was changed meanwhile; return a copy that nothing else writes to")
 
     def pack_batch(self, batch: list[Any]) -> bytes | None:
-        return _pack_plain(batch, MAX_DEPTH - len(self._path) + 1)
+        return _pack_plain(batch, MAX_DEPTH - len(self._path) + 1) or self._pack_small(batch)
+
+    def _pack_small(self, items: list[Any]) -> bytes | None:
+        """An array of the items, or None if they have to be written piece by piece."""
+        depth = min(_SHALLOW, MAX_DEPTH - len(self._path))
+        try:
+            data: bytes = self._packer.pack(self.lowering(LARGE, self.instance_parts).each([*items], depth))
+        except (NotSmall, Unsupported, RecursionError, TypeError):  # A TypeError is from keys that cannot be sorted.
+            return None
+        return data
 
     def pack_apart(self, groups: Iterable[Collection[Any]]) -> list[bytes]:
         """The bytes of each group of values, which are not written."""

@@ -5,9 +5,11 @@ from hashlib import blake2b
 from typing import Any
 
 from agentguard._codec import forms, generics, known
-from agentguard._codec.encoding import LARGE, SCALARS, Encoder, new_packer
+from agentguard._codec.encoding import SCALARS, Encoder
+from agentguard._codec.lowering import Lowering, NotSmall
 
-_CLASS = -2
+_LIST, _CLASS = -1, -2
+_UNORDERED = (forms.SET, forms.FROZENSET)
 _STRINGS = frozenset({str})
 _EMPTY = blake2b(digest_size=16)
 
@@ -22,31 +24,21 @@ def fingerprint(value: object, *, substitute: Callable[[Any], object] | None = N
     Raises:
         CheckpointError: Part of the value has no stored form. The message says which part.
     """
-    flat = _flat(value) if type(value) is dict else None
     digest = _EMPTY.copy()
-    digest.update(_Canonical(substitute).pack(value) if flat is None else new_packer().pack(flat))
+    digest.update(_Canonical(substitute).pack(value))
     return digest.digest()
 
 
-def _flat(arguments: dict[Any, Any]) -> dict[str, Any] | None:
-    """What ``_Canonical`` makes of a step's usual arguments, names with scalars and paths, in a third of the time."""
-    flat = {}
-    size = 0
-    for name in arguments:
-        if type(name) is not str:
-            return None
-    for name in sorted(arguments):
-        value = arguments[name]
-        cls = type(value)
-        if cls is str or cls is bytes:
-            size += len(value)
-        elif cls not in SCALARS:
-            form = forms.form_of(cls)
-            if form is None or form.module != "pathlib":
-                return None
-            value = form.tag, str(value)
-        flat[name] = value
-    return flat if size < LARGE else None
+class _CanonicalLowering(Lowering):
+    sorts_names = True
+
+    def lower_list(self, items: list[Any], depth: int) -> Any:
+        return _LIST, self.each(items.copy(), depth)
+
+    def lower_tagged(self, tag: int, parts: Iterable[Any], depth: int) -> Any:
+        if tag in _UNORDERED:
+            raise NotSmall
+        return [tag, *self.each([*parts], depth)]
 
 
 class _Canonical(Encoder):
@@ -55,6 +47,7 @@ class _Canonical(Encoder):
     verb = "fingerprint"
     prefix = b""
     keeps_layout = False
+    lowering = _CanonicalLowering
 
     def __init__(self, substitute: Callable[[Any], object] | None) -> None:
         super().__init__()
@@ -70,14 +63,13 @@ class _Canonical(Encoder):
         return super().open_tagged(forms.DICT, sorted(b"\x92" + pair for pair in self.pack_apart(value.items())))
 
     def open_tagged(self, tag: int, parts: Iterable[Any]) -> Iterable[Any]:
-        unordered = tag in (forms.SET, forms.FROZENSET)
-        return super().open_tagged(tag, sorted(self.pack_apart(zip(parts))) if unordered else parts)
+        return super().open_tagged(tag, sorted(self.pack_apart(zip(parts))) if tag in _UNORDERED else parts)
 
     def pack_tag(self, tag: int) -> bytes:
         return tag.to_bytes(signed=True)
 
     def pack_batch(self, batch: list[Any]) -> bytes | None:
-        return super().pack_batch(batch) if SCALARS.issuperset(map(type, batch)) else None
+        return super().pack_batch(batch) if SCALARS.issuperset(map(type, batch)) else self._pack_small(batch)
 
     def instance_parts(self, value: object) -> tuple[int, Iterable[Any]]:
         # The name of a class made in a function, by create_model() say, does not tell it from the next one made there.
@@ -85,4 +77,6 @@ class _Canonical(Encoder):
             return _CLASS, (known.class_name(value),)
         if self._substitute is not None:
             value = self._substitute(value)
-        return forms.INSTANCE, (known.class_name(type(value)), *self.layout(type(value)).essence(value))
+        cls = type(value)
+        tag, name = self._names.get(cls) or self._names.setdefault(cls, (forms.INSTANCE, (known.class_name(cls),)))
+        return tag, (*name, *self.layout(cls).essence(value))

@@ -12,6 +12,8 @@ from importlib import import_module
 from itertools import chain
 from typing import Any, NamedTuple
 
+from msgpack import ExtType
+
 from agentguard._base.errors import CheckpointError
 
 TAGGED = b"\xc1"  # The one byte that msgpack never uses.
@@ -32,6 +34,12 @@ class TypeForm(NamedTuple):
     name: str
     split: Callable[[Any], Iterable[Any]]
     build: Callable[..., Any] = lambda cls, *parts: cls(*parts)
+
+
+@functools.cache
+def marker(tag: int) -> ExtType:
+    """What starts the array of a tagged value."""
+    return ExtType(tag, b"")
 
 
 def split_integer(number: int) -> tuple[bytes]:

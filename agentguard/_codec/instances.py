@@ -153,7 +153,11 @@ class Record(Layout):
         return fields, others
 
     def essence(self, value: Any) -> Iterable[Any]:
-        return list(self.split(value, lambda cached: False))[1:]
+        return tuple(self.split(value, _never))[1:]
+
+
+def _never(cached: object) -> bool:
+    return False
 
 
 class NamedTuple(Record):
@@ -238,7 +242,7 @@ class Model(Record):
 
     def essence(self, value: Any) -> Iterable[Any]:
         # Whether a field was given or took its default does not make it another argument.
-        return list(super().essence(value))[:-1]
+        return *self.sort_out(vars(value), _never), value.model_extra, value.__pydantic_private__
 
     def default(self, name: str, fields: State) -> Any:
         return _pydantic_default(self.cls.model_fields[name], fields)

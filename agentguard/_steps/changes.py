@@ -17,6 +17,7 @@ from agentguard._base.logs import log
 from agentguard._codec.decoding import decode
 from agentguard._codec.encoding import encode
 from agentguard._codec.fingerprints import fingerprint
+from agentguard._codec.instances import Record, layout_of
 from agentguard._codec.known import KnownTypes
 from agentguard._runs.calls import UNREPEATABLE, JournaledCall
 from agentguard._runs.divergence import ancestors_of
@@ -33,12 +34,17 @@ _JOINS = ("__aexit__", "_wait", "_wait_for_one", "wait_for", "to_thread", "run_s
 def _snapshot(value: object) -> bytes | None:
     """Only ever compared within one call, so msgpack's own bytes will do, which are quick to make."""
     try:
-        return digest_of(msgpack.packb(value))
-    except (TypeError, ValueError, OverflowError):
+        return digest_of(msgpack.packb(value, default=_state_of))
+    except (TypeError, ValueError, OverflowError, CheckpointError):
         try:
             return fingerprint(value)
         except CheckpointError:
             return None
+
+
+def _state_of(value: object) -> object:
+    layout = layout_of(type(value))
+    return (type(value).__qualname__, *layout.essence(value)) if isinstance(layout, Record) else fingerprint(value)
 
 
 def _glance_at(value: object, depth: int = 2) -> object:

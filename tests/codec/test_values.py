@@ -15,7 +15,7 @@ import pydantic
 import pytest
 
 from agentguard import CheckpointError, CorruptData
-from agentguard._codec.encoding import encode_if_small
+from agentguard._codec.encoding import Encoder, encode_if_small
 from agentguard.stores.codec import (
     MAX_BYTES,
     MAX_DEPTH,
@@ -83,6 +83,15 @@ def test_random_values_come_back_exactly_and_keep_their_fingerprints():
         back = round_trip(value)
         assert exact(back) == exact(value)
         assert fingerprint(back) == fingerprint(value)
+
+
+def test_a_small_value_has_the_bytes_that_writing_it_piece_by_piece_gives(monkeypatch):
+    rng = random.Random(2)
+    values = [random_value(rng) for _ in range(1500)]
+    values += [*SAMPLES.values(), *([sample] * 30 for sample in SAMPLES.values()), [{"b": "x" * 999, "a": (1,)}] * 999]
+    at_once = [(encode(value, TYPES), fingerprint(value)) for value in values]
+    monkeypatch.setattr(Encoder, "_pack_small", lambda self, items: None)
+    assert [(encode(value, TYPES), fingerprint(value)) for value in values] == at_once
 
 
 def test_plain_data_is_bare_msgpack():
