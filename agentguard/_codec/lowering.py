@@ -27,7 +27,7 @@ class Lowering:
 
     def lower(self, value: Any, depth: int) -> Any:
         """For any value but a scalar."""
-        cls = type(value)
+        cls: type = type(value)
         if depth <= 0:
             raise NotSmall
         if cls is dict:

@@ -7,6 +7,7 @@ from zlib import crc32
 from agentguard._base.errors import CorruptData
 
 _HEADER = struct.Struct(">BI")
+_PAYLOAD = slice(_HEADER.size, None)
 
 JOURNAL_VERSION = 2
 """Release 0.1.0 skips the kinds of record that it does not know, but refuses a seal of this version."""
@@ -41,12 +42,13 @@ def unseal(record: bytes, position: int = 0) -> bytes:
     Raises:
         CorruptData: The record is damaged, cut short, out of place, or of a later version.
     """
-    if len(record) < _HEADER.size:
-        raise CorruptData("a stored record is damaged: it was cut short")
-    version, checksum = _HEADER.unpack_from(record)
+    try:
+        version, checksum = _HEADER.unpack_from(record)
+    except struct.error:
+        raise CorruptData("a stored record is damaged: it was cut short") from None
     if not 1 <= version <= JOURNAL_VERSION:
         raise CorruptData(f"a stored record is damaged, or was written by a later version (its format is {version})")
-    payload = record[_HEADER.size :]
+    payload = record[_PAYLOAD]
     if crc32(payload, position) ^ (version - 1) != checksum:
         raise CorruptData("a stored record is damaged or out of place: its checksum does not match")
     return payload

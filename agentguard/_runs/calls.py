@@ -493,16 +493,17 @@ def replay_in_line(
     This is ``find``, ``begin`` and ``replay_at_once`` with every special case left out. None if one of them applies.
     """
     saved, state = group.saved, group.journal.state
+    branch, strand = trail.branch, trail.strand
+    if saved.concurrent or state.pinned or trail.failures or group.given_back or branch.others_failures:
+        return None
     key = digest_of(group.key + step.digest + arguments)
-    place, branch, strand = saved.places.get(key), trail.branch, trail.strand
+    place = saved.places.get(key)
     if place is None or place.after != trail.after or place.labels != branch.labels or key in saved.taken:
         return None
     result = state.results.get(key)
     if result is None or result[0] != FINAL or len(result[1]) > LARGE or key in state.changes:
         return None
-    if saved.concurrent or key in saved.twins or place.same or strand.calls % _TURN_EVERY == _TURN_EVERY - 1:
-        return None
-    if state.pinned or trail.failures or group.given_back or branch.others_failures:
+    if key in saved.twins or place.same or strand.calls % _TURN_EVERY == _TURN_EVERY - 1:
         return None
     if not (loop.current_task() or task_here(loop)) is strand.task is branch.task:
         return None

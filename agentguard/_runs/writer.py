@@ -145,7 +145,8 @@ class _Writer:
                 batch = [queue.get(timeout=TICK)]
             except Empty:
                 batch = []
-            batch += [queue.get_nowait() for _ in range(min(queue.qsize(), MAX_BATCH))]
+            if waiting := queue.qsize():
+                batch += [queue.get_nowait() for _ in range(min(waiting, MAX_BATCH))]
             if time.monotonic() >= next_tick:
                 with _lock:
                     logs = list(self.logs)

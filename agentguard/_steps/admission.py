@@ -69,11 +69,7 @@ async def _wait_and_run(attempt: Attempt, work: Work) -> Any:
             if not spec.idempotent and attempt.time_left > 0:
                 await attempt.start_effect()
         attempt.note_performed(True)
-        try:
-            return await attempt.run_body(scope)
-        except BaseException:
-            attempt.strike_out_if_idle(was_refused=scope.refused)
-            raise
+        return await attempt.run_body(scope)
     finally:
         if spec.pool is not None:
             spec.pool.release(ticket)

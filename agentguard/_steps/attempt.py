@@ -157,6 +157,7 @@ class Attempt(Effects):
             self.body_raised(error)
             if (inner := self.inner_calls) is not None:
                 inner.escaped(error)
+            self.strike_out_if_idle(was_refused=scope.refused)
             raise
         finally:
             if self.cleanups:

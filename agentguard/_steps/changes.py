@@ -43,8 +43,9 @@ def _snapshot(value: object) -> bytes | None:
 
 
 def _state_of(value: object) -> object:
-    layout = layout_of(type(value))
-    return (type(value).__qualname__, *layout.essence(value)) if isinstance(layout, Record) else fingerprint(value)
+    cls: type = type(value)
+    layout = layout_of(cls)
+    return (cls.__qualname__, *layout.essence(value)) if isinstance(layout, Record) else fingerprint(value)
 
 
 def _glance_at(value: object, depth: int = 2) -> object:

@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import ClassVar
 
 from agentguard._base import checks
@@ -13,7 +13,7 @@ from agentguard._base.origins import EventOrigin, current_origin
 from agentguard._telemetry import metrics, spans
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class Event:
     """Something that happened to the work. ``str(event)`` is one line for a person.
 
@@ -29,12 +29,27 @@ class Event:
     run_id: str | None = field(default=None, kw_only=True, compare=False)
     tenant: str | None = field(default=None, kw_only=True, compare=False)
 
+    # Written once for all kinds, as generating these for each is a twentieth of the package's import time.
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{each.name}={getattr(self, each.name)!r}" for each in fields(self))
+        return f"{type(self).__qualname__}({shown})"
+
+    def __eq__(self, other: object) -> bool:
+        return self._compared() == other._compared() if isinstance(other, Event) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._compared())
+
+    def _compared(self) -> tuple[object, ...]:
+        return type(self), *(getattr(self, each.name) for each in fields(self) if each.compare)
+
     @property
     def _subject(self) -> str:
         return repr(self.path) if self.path else "a budget"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class Timeout(Event):
     """A budget or an attempt ran out of its ``limit`` after ``elapsed`` seconds."""
 
@@ -48,7 +63,7 @@ class Timeout(Event):
         return f"{self._subject} timed out after {self.elapsed:.3g} s ({self.reason}, limit {self.limit:.3g} s)"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class Retry(Event):
     """Attempt number ``attempt`` failed, and the next starts in ``wait`` seconds."""
 
@@ -64,7 +79,7 @@ class Retry(Event):
         )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class Degraded(Event):
     """The work went on with less. ``how`` is ``fallback``, ``skipped`` or ``incomplete``."""
 
@@ -77,7 +92,7 @@ class Degraded(Event):
         return f"{self._subject} degraded: {self.how}"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class Overrun(Event):
     """Work ran ``late`` seconds past its deadline, because nothing could interrupt it."""
 
@@ -94,7 +109,7 @@ class Overrun(Event):
         return f"{self._subject} overran its deadline by {self.late:.3g} s"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class LoopBlocked(Event):
     """The code at ``where`` has kept the event loop from running for ``seconds``."""
 
@@ -109,7 +124,7 @@ class LoopBlocked(Event):
         )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class Stray(Event):
     """A ``thread`` or ``task`` could not be stopped. ``overlaps_retry`` says that a retry now runs beside it."""
 
@@ -123,7 +138,7 @@ class Stray(Event):
         return f"{self._subject} left a {self.what} running{beside} ({self.count} stray now)"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class BreakerChanged(Event):
     """A step's breaker has opened, or closed again."""
 
@@ -134,7 +149,7 @@ class BreakerChanged(Event):
         return f"{self._subject} {'keeps failing: its breaker is open' if self.open else 'has recovered'}"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class Slow(Event):
     """Work under a learned ``limit`` has passed its predicted ``p95``, and goes on."""
 
@@ -148,7 +163,7 @@ class Slow(Event):
         return f"{self._subject} is slow: {self.elapsed:.3g} s so far (p95 {self.p95:.3g} s, limit {self.limit:.3g} s)"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class Drift(Event):
     """A task's recent median is ``ratio`` times its earlier one. ``path`` is the task."""
 
@@ -162,7 +177,7 @@ class Drift(Event):
         return f"{self._subject} has drifted: its median went {change}"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class SlaRisk(Event):
     """Work about to start will probably miss its deadline. ``chance`` is that of making it."""
 
@@ -178,7 +193,7 @@ class SlaRisk(Event):
         )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class Alert(Event):
     """A task's ``timeout_rate``, ``false_kill_rate`` or ``drift`` passed its threshold. ``path`` is the task."""
 
