@@ -36,6 +36,7 @@ Format 1, of release 0.1.0, ends with LABEL and has no ``place`` or ``changes``.
 not know, so records are now sealed with a version that it refuses. A new kind needs no new format: it is refused too.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -145,9 +146,10 @@ def item_of(record: Record) -> str | None:
 
 def read(store: Store, run_id: str) -> Iterator[Record]:
     unpack, kinds = msgpack.unpackb, frozenset(KINDS)
-    for position, sealed in enumerate(store.read(run_id)):
+    unread = deque(store.read(run_id))  # Each is let go once it is read, or a large run would be in memory twice.
+    for position in range(len(unread)):
         try:
-            record = unpack(unseal(sealed, position), use_list=False, unicode_errors="surrogatepass")
+            record = unpack(unseal(unread.popleft(), position), use_list=False, unicode_errors="surrogatepass")
             if position == 0 and (record[0] != OPEN or record[1] not in range(1, FORMAT + 1)):
                 raise ValueError(f"its format is {record[1]!r}, and this version of agentguard reads up to {FORMAT}")
             if record[0] not in kinds:
