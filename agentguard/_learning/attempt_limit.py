@@ -1,6 +1,7 @@
 """The learned limit of one attempt: the one place where a prediction is widened or shortened before it is enforced."""
 
 from dataclasses import replace
+from math import inf
 from typing import TYPE_CHECKING
 
 from agentguard._base.settings import settings
@@ -20,6 +21,8 @@ CALM_LOAD, FULL_LOAD = 0.5, 0.95
 MOST_FOR_LOAD = MOST_FOR_PRIORITY = 0.5
 RACED_FACTOR = 4.0
 """A raced attempt gets the limit that two retries would have reached by doubling."""
+RACED_FACTOR_BEFORE_DEADLINE = 16.0
+"""There a cut may lose the task. It helps only if the races hang too, which is rarer than a healthy run this slow."""
 SHARE_OF_TIME_LEFT = 1 / 3
 """A hang may take this much, which leaves as much for the retry and as much for the work after it."""
 ROOM_PAST_P95 = 1.5
@@ -57,7 +60,7 @@ class LearnedAttemptLimit:
         if (work.priority or (load is not None and load > CALM_LOAD)) and self.source != "default":
             seconds *= _margin(load or 0.0, work.priority)
         if work.raced:
-            seconds *= RACED_FACTOR
+            seconds *= RACED_FACTOR if work.time_to_retry == inf else RACED_FACTOR_BEFORE_DEADLINE
         elif seconds > SHARE_OF_TIME_LEFT * work.time_to_retry and estimate.count:
             seconds = _within(work.time_to_retry, seconds, estimate, max(options.min, 2 * (work.cut_at or 0)))
         return seconds if seconds < options.max else options.max

@@ -120,6 +120,11 @@ def test_a_raced_attempt_that_is_only_slow_may_finish_and_the_losers_are_ended(s
     ]
 
 
+def test_a_very_slow_raced_attempt_is_not_cut_when_its_retry_could_not_meet_the_deadline():
+    starts, ended = played(100, 100, 100, 100, hedge=True, deadline=120)
+    assert (len(starts), ended) == (3, pytest.approx(100))
+
+
 def test_a_call_whose_attempts_all_hang_still_ends():
     with pytest.raises(ag.BudgetExceeded, match="learned limit") as caught:
         played(HANG, hedge=True, attempts=1)
