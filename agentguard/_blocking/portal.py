@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from math import inf
 from typing import Any, Self, TypeVar
 
+from agentguard._blocking.hosts import take_host
 from agentguard._budgets.blocking_loop import drive
 from agentguard._budgets.scope import current, current_scope, internal_scope
 from agentguard._isolation.caller import BlockedCaller, CallerLeft, blocked_caller
@@ -24,8 +25,10 @@ CLEAN_UP_SECONDS = 2.0
 class Portal:
     """An event loop for the length of one blocking operation. The caller's thread stays free of it."""
 
-    def __init__(self, *, delays_exit: bool = True) -> None:
-        self._delays_exit = delays_exit
+    def __init__(self, *, is_stream: bool = False) -> None:
+        self._is_stream = is_stream
+        self._is_clear = True
+        """Whether nothing of this operation is left on the loop."""
 
     def __enter__(self) -> Self:
         drive(self._open())
@@ -33,20 +36,14 @@ class Portal:
 
     def __exit__(self, *exc_info: object) -> None:
         self.caller.has_left = True
-        self._loop.call_soon(self._closed.set)
+        self._host.give_back(reusable=self._is_clear)
 
     async def _open(self) -> None:
         waiting = running_loop()
-        opened = waiting.flag()
-
-        async def keep_open() -> None:
-            self._loop = running_loop()
-            self._closed, self.caller = self._loop.flag(), BlockedCaller(waiting)
-            opened.set()
-            await self._closed.wait()
-
-        waiting.spawn(keep_open, outlive=self._delays_exit)
-        await waiting.wait(opened, shielded=True)
+        self._host = await take_host(waiting)
+        self._host.begin(delays_exit=not self._is_stream)  # A program may end with a generator still open.
+        self._loop = self._host.loop
+        self.caller = BlockedCaller(waiting, self._loop)
 
     def call(self, function: Callable[[], Awaitable[T]]) -> T:
         """Await ``function()`` on the loop, inside the caller's budget and run."""
@@ -69,9 +66,10 @@ class Portal:
             except BaseException as error:
                 outcome.set_exception(error)
             changed.update(our_variables(contextvars.copy_context()))
+            self._is_clear = not (self._is_stream or self._host.has_leftovers())
             waiting.call_soon(done.set)  # In line behind the callbacks that the work has sent.
 
-        self.caller.waiting = waiting
+        self.caller.waiting, self._is_clear = waiting, False
         try:
             self._loop.call_soon(contextvars.copy_context().run, self._loop.spawn, work)
             # The work keeps to the deadline itself, and may have a partial result to return.
@@ -102,7 +100,7 @@ def on_loop(function: Callable[..., Awaitable[T]], /, *args: object, **kwargs: o
 
 
 def iterate(stream: AsyncGenerator[T, None]) -> Generator[T, None, None]:
-    with Portal(delays_exit=False) as portal:  # A program may end with a generator still open.
+    with Portal(is_stream=True) as portal:
         try:
             while True:
                 try:

@@ -54,6 +54,14 @@ def _loop_for(scope: Scope) -> "BlockingLoop":
     return _own.loop
 
 
+def delay_exit_for(thread: threading.Thread, delays: bool) -> None:
+    if delays:
+        _lasting.add(thread)
+        on_exit(ExitStage.WORKERS, _await_lasting)
+    else:
+        _lasting.discard(thread)
+
+
 def _await_lasting() -> None:
     give_up = time.monotonic() + _EXIT_GRACE
     for thread in list(_lasting):
@@ -126,8 +134,7 @@ class BlockingLoop(Loop):
         """Tasks need a real event loop, so ``function`` gets one in another thread."""
         thread = start_thread("loop", contextvars.copy_context().run, asyncio.run, function())
         if outlive:
-            _lasting.add(thread)
-            on_exit(ExitStage.WORKERS, _await_lasting)
+            delay_exit_for(thread, True)
 
     def block(self, flag: Flag | None, seconds: float = inf, *, shielded: bool = False) -> bool:
         """Wait for ``flag`` or for ``seconds``. Raises ``Interrupted`` if the budget ends first."""

@@ -3,12 +3,13 @@
 import contextvars
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import cached_property
 from typing import TypeVar
 
 import anyio
 
 from agentguard._budgets.api import check
-from agentguard._runtime.loop import Loop, running_loop
+from agentguard._runtime.loop import Loop
 
 T = TypeVar("T")
 
@@ -18,13 +19,17 @@ class CallerLeft(Exception):
 
 
 class BlockedCaller:
-    """Made on the event loop. It has functions called where the caller's connections and transactions are."""
+    """Has functions called where the caller's connections and transactions are."""
 
-    def __init__(self, waiting: Loop) -> None:
+    def __init__(self, waiting: Loop, working: Loop) -> None:
         self.waiting = waiting
-        self._working = running_loop()
-        self._turn = anyio.Lock(fast_acquire=True)
+        self._working = working
         self.has_left = False
+
+    @cached_property
+    def _turn(self) -> anyio.Lock:
+        """Made on the working loop, whose kind anyio goes by."""
+        return anyio.Lock(fast_acquire=True)
 
     def tell(self, callback: Callable[..., object], *args: object) -> None:
         """Do not wait for the callback. If it raises, so does the caller's operation."""
