@@ -19,7 +19,7 @@ from agentguard._runs.inspection import find_run
 from agentguard._runs.records import Record
 from agentguard._runs.run import checked_id
 from agentguard._runs.state import State
-from agentguard._runs.states import STATES
+from agentguard._runs.states import STATES, Story
 from agentguard._stores.protocol import Append, Label, Lease, RunEntry, RunIndex, Store
 from agentguard._stores.urls import open_store
 
@@ -111,7 +111,9 @@ def retry(run_id: str, *, store: str | Store | None = None) -> None:
     opened = open_store(store)
     if not find_run(opened, run_id).finished and (why := inbox.cancellation(opened, run_id)) is not None:
         raise run_cancelled(run_id, why)
-    _amend(opened, run_id, lambda state: [(records.RETRY, time.time()), (records.CONTROL, "retry")])
+    # A run that gave up on a wait may have finished all the same, and now has something to do again.
+    reopens = bool(Story(records.read(opened, run_id)).steering.timed_out)
+    _amend(opened, run_id, lambda state: [(records.RETRY, time.time()), (records.CONTROL, "retry")], reopens=reopens)
 
 
 def settle(
@@ -169,8 +171,8 @@ def _one(calls: Iterable[bytes], call_id: str, what: str) -> bytes:
     return matches[0]
 
 
-def _amend(store: Store, run_id: str, decide: Callable[[State], list[Record]]) -> None:
-    with leases.briefly_held(store, run_id, finished=find_run(store, run_id).finished) as lease:
+def _amend(store: Store, run_id: str, decide: Callable[[State], list[Record]], *, reopens: bool = False) -> None:
+    with leases.briefly_held(store, run_id, finished=find_run(store, run_id).finished and not reopens) as lease:
         journal = list(records.read(store, run_id))
         amendments = decide(State(journal))
         if journal:

@@ -325,6 +325,8 @@ class JournaledCall(PlacedCall):
     def retry(self, error: Exception, inner: CallGroup) -> None:
         """Its attempt, whose calls were ``inner``, has failed, and another is about to start."""
         self.journal.failures.retried(error, self.key, inner.root)
+        if self.journal.on_retry is not None:
+            self.journal.on_retry(error)
 
     def falls_back(self, error: Exception) -> None:
         """An effect in the fallback acts on the error, after which the step must not get another try."""

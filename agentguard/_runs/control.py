@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from agentguard._base.error_facts import related
 from agentguard._base.errors import AgentGuardError, RunCancelled
 from agentguard._budgets.scope import Scope, current_scope
 from agentguard._runs import inbox, listener, records
@@ -16,6 +17,9 @@ from agentguard._runs.records import Record
 from agentguard._runs.states import LIVE_UNSETTLED, LIVE_WAITING, Steering, parked_label
 from agentguard._runtime.loop import Flag, Loop
 from agentguard._stores.protocol import Label
+
+TIMED_OUT_WAIT = "_agentguard_wait"
+"""The attribute of a wait's ``BudgetExceeded`` that holds the wait's id."""
 
 
 class RunParked(AgentGuardError):
@@ -74,6 +78,9 @@ class RunControl:
             self.record("inputs", inputs)
         self._scope.on_beat = self._progress.on_beat
         self._scope.on_budget_end = BudgetLog(self.journal.note).add
+        self.journal.on_retry = self._wait_anew
+        if self.journal.is_engine_retry and self.steering.ended_by:
+            self.record("retry", self.steering.ended_by)
         _live[self.journal] = self
         listener.join(self.journal.store, self.journal.run_id, self)
         self._relabel()
@@ -115,6 +122,15 @@ class RunControl:
             self._queues[wait.name_digest].pop(wait, None)
             if not self._queues[wait.name_digest]:
                 del self._queues[wait.name_digest]
+
+    def _wait_anew(self, error: Exception) -> None:
+        """A step starts over because of ``error``."""
+        if waits := self._waits_behind(error):
+            self.record("retry", waits)
+
+    def _waits_behind(self, error: BaseException | None) -> tuple[bytes, ...]:
+        marks = () if error is None else (vars(link).get(TIMED_OUT_WAIT) for link in related(error))
+        return tuple(call for call in marks if call in self.steering.timed_out)
 
     def take(self, call: bytes, key: str, value: bytes) -> None:
         self.record("woke", call, key, value)
@@ -228,7 +244,7 @@ class RunControl:
 
     # Leaving
 
-    def stop(self, state: str, reason: str | None) -> None:
+    def stop(self, state: str, reason: str | None, error: BaseException | None) -> None:
         """Queue what is to be known of the run after this session. Its last record must follow."""
         if _live.pop(self.journal, None) is None:
             return
@@ -237,6 +253,8 @@ class RunControl:
             self.record("progress", *progress)
         if reason is not None:
             self.record("stopped", reason)
+        if (waits := self._waits_behind(error)) != self.steering.ended_by:
+            self.record("ended by", waits)
         if state != "finished":
             self.journal.log.label(parked_label(self.steering.waiting.values()) if state == "waiting" else Label(state))
 

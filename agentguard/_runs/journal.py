@@ -4,6 +4,7 @@ import os
 import shlex
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
@@ -119,6 +120,9 @@ class Journal:
             if isinstance(effect.scope, bytes):
                 self.unplaced_effects.setdefault(effect.scope, {})[call] = effect
         self.closed = False
+        self.on_retry: Callable[[Exception], None] | None = None
+        """Told of each error that makes a step start over."""
+        self.is_engine_retry = isinstance(retry, EngineRetry) and retry.attempt > state.engine_attempt
         self._told: set[object] = set()
         self.log = Log(store, lease, lease_seconds, position, acquired_at)
         self.log.on_tick = self._overdue_records
@@ -135,14 +139,14 @@ class Journal:
         earlier = now = self.state.kept.get(_ARGUMENTS)
         with suppress(CheckpointError):
             now = None if retry.arguments is None else fingerprint(retry.arguments)
-        if retry.attempt > self.state.engine_attempt:
+        if self.is_engine_retry:
             self.record((records.RETRY, time.time(), retry.attempt, retry.refresh, earlier not in (None, now)))
         if now is not None and now != earlier:
             self.record((records.KEPT, _ARGUMENTS, now))
 
     def end(self, outcome: str, finished: bool) -> None:
         if not self.closed:
-            self.closed = True
+            self.closed, self.on_retry = True, None
             self.log.finish((records.CLOSE, time.time(), outcome, finished))
 
     def release(self, finished: bool) -> None:

@@ -260,7 +260,7 @@ class Run:
         finished = outcome == "ok" and reason is None and not journal.state.unsettled
         state = "finished" if finished else "unsettled" if journal.state.unsettled else AFTER_SESSION[outcome]
         state = "cancelled" if control.cancellation and not finished else state
-        control.stop(state, reason)
+        control.stop(state, reason, error)
         metrics.run_left(self._scope.elapsed, state, resumed=self.resumed)
         if (top.provisional or outcome == "waiting") and top.parent is not None:
             top.parent.degrade()

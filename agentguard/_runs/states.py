@@ -7,7 +7,8 @@ After its kind, a ``CONTROL`` record has a tag and then these fields:
     left       call                                   it no longer waits, and has no outcome
     woke       call, signal's key, value              a sleep has neither
     timed out  call
-    retry                                             waits that timed out may wait anew
+    retry      calls                                  these waits, which timed out, may wait anew; with no field, all
+    ended by   calls                                  the waits whose timeout was the error that ended a session
     progress   done, total, expected Unix time of the end
     stopped    reason
     budget     see ``budget_log``
@@ -73,6 +74,7 @@ class Steering:
         """The waits that have no outcome yet."""
         self.woken: dict[bytes, bytes | None] = {}
         self.timed_out: set[bytes] = set()
+        self.ended_by: tuple[bytes, ...] = ()
         self.taken: set[str] = set()
         self.progress: tuple[float | None, float | None, float | None] | None = None
         # These two are about the latest session.
@@ -98,6 +100,11 @@ class Steering:
                 self.timed_out.add(call)
             case ("retry",):
                 self.timed_out.clear()
+            case "retry", calls:
+                self.timed_out.difference_update(calls)
+                self.ended_by = ()
+            case "ended by", calls:
+                self.ended_by = calls
             case "progress", done, total, ends_at:
                 self.progress = done, total, ends_at
             case "stopped", reason:

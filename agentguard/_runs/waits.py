@@ -18,7 +18,7 @@ from agentguard._codec.known import KnownTypes
 from agentguard._runs import inbox, records
 from agentguard._runs.calls import JournaledCall
 from agentguard._runs.context import group_of
-from agentguard._runs.control import OpenWait, Parked, RunControl, RunParked, current_control
+from agentguard._runs.control import TIMED_OUT_WAIT, OpenWait, Parked, RunControl, RunParked, current_control
 from agentguard._runs.known_steps import Identity, KnownStep
 from agentguard._runs.states import WaitInfo
 from agentguard._runs.store_calls import StoreCall
@@ -55,13 +55,15 @@ async def wait_for(name: str, *, timeout: Seconds | None = None, park: bool = Fa
     if (value := control.steering.woken.get(call)) is not None:
         return _loaded(control, name, value)
     scope = current_scope()
-    raise BudgetExceeded(
+    error = BudgetExceeded(
         f"run {control.journal.run_id!r} waited {show(seconds)} for the signal {name!r}, which did not come. "
         f"To wait again, enter the run with retry=True, or run `{control.journal.command('retry')}`",
         path=join_path(scope.path if scope else "", name),
         limit=seconds,
         elapsed=seconds,
     )
+    vars(error)[TIMED_OUT_WAIT] = call
+    raise error
 
 
 async def sleep(seconds: Seconds, *, park: bool = False) -> None:

@@ -167,6 +167,58 @@ async def test_a_timeout_replays_until_the_run_is_retried():
     assert await main() == "late"
 
 
+@virtual
+async def test_a_step_that_is_retried_because_of_a_timeout_waits_anew():
+    mails, attempts = [], []
+
+    @ag.step
+    async def mail() -> None:
+        mails.append("please approve")
+
+    @ag.step(idempotent=True, backoff=0)
+    async def ask() -> str:
+        attempts.append(anyio.current_time())
+        await mail()
+        with contextlib.suppress(ag.BudgetExceeded):
+            await ag.wait_for("objection", timeout=10)
+        if len(attempts) == 3:
+            runs.signal("r", "approval", "yes")
+        return await ag.wait_for("approval", timeout=100)
+
+    async with ag.resumable("r"):
+        assert await ask() == "yes"
+    assert attempts == pytest.approx([0, 110, 210], abs=1)  # The timeout that was caught is not waited for again.
+    assert mails == ["please approve"]
+
+
+@virtual
+async def test_an_engine_that_retries_because_of_a_timeout_waits_anew_once_for_each_attempt():
+    async def waited(attempt):
+        began = anyio.current_time()
+        with pytest.raises(ag.BudgetExceeded, match="approval"):
+            async with ag.resumable("r", retry=runs.EngineRetry(attempt)):
+                with contextlib.suppress(ag.BudgetExceeded):
+                    await ag.wait_for("objection", timeout=10)
+                await ag.wait_for("approval", timeout=100)
+        return anyio.current_time() - began
+
+    assert [await waited(attempt) for attempt in (0, 0, 1, 1, 2)] == pytest.approx([110, 0, 100, 0, 100], abs=1)
+
+
+@virtual
+async def test_retrying_a_run_that_finished_without_its_signal_opens_it_again():
+    async def main():
+        async with ag.resumable("r"):
+            with contextlib.suppress(ag.BudgetExceeded):
+                return await ag.wait_for("approval", timeout=10)
+
+    assert (await main(), state()) == (None, "finished")
+    runs.retry("r")
+    assert state() == "interrupted"
+    runs.signal("r", "approval", "yes")
+    assert (await main(), state()) == ("yes", "finished")
+
+
 @pytest.mark.parametrize("in_time", [True, False])
 def test_a_timeout_runs_on_through_downtime(in_time):
     async def main():
