@@ -10,13 +10,12 @@ from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from typing import TypeVar
 
+from agentguard._budgets.blocking_loop import longest_pause
 from agentguard._budgets.scope import Scope
 from agentguard._runtime.process import start_thread
 
 T = TypeVar("T")
 
-POLL_SECONDS = 0.05
-"""How soon a blocked thread notices that its deadline was brought forward."""
 LONGEST = 86_400.0
 """Sockets and locks refuse an infinite timeout."""
 _SHORTEST = 1e-4  # Zero would make a socket non-blocking.
@@ -41,27 +40,18 @@ def wait_until_expiry(
         began, seconds = scope.now(), scope.until_expiry()
         if seconds <= 0 and scope.expired_scope():
             raise timed_out("timed out")
-        seconds = min(seconds, POLL_SECONDS if scope.reschedulable else LONGEST)
+        is_virtual = scope.loop is not None and scope.loop.virtual
+        # Only where it is needed, as each new attempt loses its place in a pool's queue.
+        if scope.reschedulable or (threading.current_thread() is threading.main_thread() and not is_virtual):
+            seconds = min(seconds, longest_pause(scope))
         own = give_up_at - time.monotonic()
         try:
-            return attempt(max(_SHORTEST, min(seconds, own)))
+            return attempt(max(_SHORTEST, min(seconds, own, LONGEST)))
         except timed_out:
             if own <= seconds:
                 raise
-            if scope.loop is not None and scope.loop.virtual and scope.now() == began:
+            if is_virtual and scope.now() == began:
                 scope.limiting_scope().expire()  # A virtual clock stands still while its own thread is blocked.
-
-
-def wait_for_event(scope: Scope | None, event: threading.Event, seconds: float = LONGEST) -> bool:
-    """Wait at most ``seconds``, and return whether the event is set. Raises the scope's error if its time runs out."""
-    give_up_at = time.monotonic() + seconds
-    while (left := give_up_at - time.monotonic()) > 0 and not event.is_set():
-        if scope is not None:
-            if (blamed := expired_scope(scope)) is not None:
-                raise blamed.error()
-            left = min(left, scope.until_expiry(), POLL_SECONDS if scope.reschedulable else LONGEST)
-        event.wait(left)
-    return event.is_set()
 
 
 def call_in_thread(

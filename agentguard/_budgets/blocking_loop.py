@@ -47,6 +47,11 @@ def drive(coroutine: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("blocking code was handed something to await, which needs an event loop")
 
 
+def longest_pause(scope: Scope | None) -> float:
+    """How long a blocked thread may go without looking up."""
+    return _POLL if scope is not None and scope.reschedulable else _LONGEST
+
+
 def _loop_for(scope: Scope) -> "BlockingLoop":
     virtual = getattr(scope.now, "__self__", None)
     if isinstance(virtual, VirtualEventLoop) and not virtual.is_closed() and virtual is not native_loop():
@@ -169,9 +174,9 @@ class BlockingLoop(Loop):
     def _pause(self, now: float, until: float, scope: Scope | None) -> None:
         seconds = until - now
         if scope is not None:
-            seconds = min(seconds, scope.expires_at() - scope.now(), _POLL if scope.reschedulable else inf)
+            seconds = min(seconds, scope.expires_at() - scope.now())
         try:
-            callback, args = self._callbacks.get(True, min(max(0.0, seconds), _LONGEST))
+            callback, args = self._callbacks.get(True, min(max(0.0, seconds), longest_pause(scope)))
         except queue.Empty:
             return
         callback(*args)

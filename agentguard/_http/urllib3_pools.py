@@ -3,7 +3,6 @@
 import copy
 import io
 import sys
-import threading
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -13,11 +12,12 @@ from agentguard._budgets.blocking import (
     call_in_thread,
     capped_timeout,
     expired_scope,
-    wait_for_event,
     wait_until_expiry,
 )
+from agentguard._budgets.blocking_loop import drive
 from agentguard._budgets.scope import Scope, current_scope
 from agentguard._http.network import Proxy, send_all
+from agentguard._runtime.loop import running_loop
 
 T = TypeVar("T")
 
@@ -89,9 +89,13 @@ class _BudgetedPool:
 class _BudgetedRetry:
     def sleep(self: Any, response: object = None) -> None:
         asked = self.respect_retry_after_header and response is not None and self.get_retry_after(response)
-        scope, never = current_scope(), threading.Event()
+        scope = current_scope()
         assert scope is not None
-        _within(scope, partial(wait_for_event, scope, never, asked or self.get_backoff_time()))
+        _within(scope, lambda: drive(_pause(asked or self.get_backoff_time())))
+
+
+async def _pause(seconds: float) -> None:
+    await running_loop().sleep(seconds)
 
 
 class _BudgetedConnection:

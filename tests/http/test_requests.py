@@ -3,6 +3,7 @@
 import pickle
 import signal
 import socket
+import subprocess
 import threading
 import time
 
@@ -125,3 +126,27 @@ def test_ctrl_c_ends_a_blocked_request_at_once(server):
         process.send_signal(signal.SIGINT)
         assert process.communicate()[0] == "interrupted\n"
     assert time.monotonic() - began < PATIENCE
+
+
+def test_ctrl_c_that_another_thread_is_handed_ends_a_blocked_request_too(server):
+    script = """
+        import signal, sys, threading, requests
+        import agentguard as ag
+
+        def receive():
+            input()
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+        threading.Thread(target=receive, daemon=True).start()
+        try:
+            with ag.budget(600):
+                ag.http.guard(requests.Session()).get(sys.argv[1])
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    with start_script(script, server.url + "/silent", stdin=subprocess.PIPE) as process:
+        try:
+            eventually(lambda: server.requests)
+            assert process.communicate("\n", timeout=PATIENCE)[0] == "interrupted\n"
+        finally:
+            process.kill()
