@@ -155,6 +155,8 @@ class ModelCalls:
         await conversation.keep(reply, edits)
         if (account := situation.account) is None:
             return
+        if call.run is not None and not call.is_live:
+            resumed_spend.note_replay(call.run)
         if not conversation.wants_tools(reply):
             account.release()
             return

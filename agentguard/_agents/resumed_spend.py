@@ -30,8 +30,12 @@ def _replays_in(run: RunContext) -> _Replays:
     return replays
 
 
-async def after_replay(run: RunContext, account: Account, situation: Situation) -> None:
+def note_replay(run: RunContext) -> None:
+    """Also for a final answer, whose agent gives back money that another may still lack."""
     _replays_in(run).count += 1
+
+
+async def after_replay(run: RunContext, account: Account, situation: Situation) -> None:
     account.last_turn.started = True
     account.expect(len(account.calls))
     await _keep_again(run, account, situation)
