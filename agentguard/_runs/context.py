@@ -142,7 +142,10 @@ class CallGroup:
         if opening not in self.saved.opened:
             self.saved.opened.add(opening)
             if (self.key, opening) not in self.journal.state.branches:
-                self.journal.record((records.BRANCH, self.key, opening))
+                trail, loop = self.trail(), find_loop()
+                hint = b"" if task_here(loop) is trail.branch.task else current_hint()
+                gap = loop.now() - trail.at if loop else 0.0
+                self.journal.record((records.BRANCH, self.key, opening, hint, trail.after, gap))
 
     def branch_off(self, trail: Trail, label: bytes, loop: Loop | None) -> Trail:
         task, now = task_here(loop), loop.now() if loop else trail.at

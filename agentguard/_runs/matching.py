@@ -13,7 +13,7 @@ from typing import Any
 from agentguard._budgets.context import NOTHING
 from agentguard._runs import tasks
 from agentguard._runs.known_steps import KnownStep
-from agentguard._runs.records import ASIDE, KEYED, Labels, Place
+from agentguard._runs.records import ASIDE, KEYED, Labels, Opener, Place
 from agentguard._runs.state import State
 from agentguard._runs.trails import ITEM, NAMED, POSITION, Branch, Strand, in_any_order, item_in, nth_id, opening_of
 from agentguard._runtime.loop import Loop
@@ -207,7 +207,7 @@ class SavedCalls:
             return False
         shared = {opening_of(label) for label in added} & {opening_of(label) for label in dropped}
         for opening in {opening_of(label) for label in added} - shared:
-            if self._state.branches.get((self._group, opening), place.session + 1) <= place.session:
+            if (entered := self._state.branches.get((self._group, opening))) and entered[0] <= place.session:
                 return False
         if not self.opened.isdisjoint({opening_of(label) for label in dropped} - shared):
             return False
@@ -260,7 +260,7 @@ class SavedCalls:
             firsts = [first for first, _ in chains.values()]
             if firsts != progress or any(self.taken.get(first.after) is False for first in firsts):
                 progress, since = firsts, waited
-            if waited - since > 2 * max(gaps for _, gaps in chains.values()) + GRACE:
+            if waited - since > 2 * max(gaps + self._time_to_enter(first) for first, gaps in chains.values()) + GRACE:
                 return next((key for key in chains if not self._is_spoken_for(call, key, chains[key][0], loop)), None)
         raise AssertionError("polls never ends")
 
@@ -268,6 +268,8 @@ class SavedCalls:
         """Whether an overdue call is left to a task that is held up, by a lock that this one has, say."""
         place, reached = self.places[key], self.taken.get(first.after)
         if place.labels != call.branch.labels:
+            if self._opener_waits_for_lock(place, call, loop):
+                return True
             held_up = None
         elif first.hint:
             unstarted = (task for task in tasks.live_tasks(loop) if task not in self.started)
@@ -286,6 +288,27 @@ class SavedCalls:
             return False
         # Workers on a queue make each call once, but not always the same worker.
         return held_up is not call.strand.task and not tasks.waits_for_work(held_up) and not self._is_unique(call)
+
+    # A saved call's branch may be missing because the code has changed, or only because its task is late.
+
+    def _awaited_opener(self, place: Place) -> Opener | None:
+        """Of the outermost branch around a saved call that has not been entered again."""
+        missing = next((opening for opening in map(opening_of, place.labels) if opening not in self.opened), None)
+        entered = None if missing is None else self._state.branches.get((self._group, missing))
+        return entered and entered[1]
+
+    def _time_to_enter(self, place: Place) -> float:
+        if (opener := self._awaited_opener(place)) is None:
+            return 0.0
+        is_unmet = opener.after in self.places and opener.after not in self.taken
+        return min(opener.gap + (self.chain_to(opener.after)[1] if is_unmet else 0.0), _LONGEST_GAP)
+
+    def _opener_waits_for_lock(self, place: Place, call: Seeker, loop: Loop) -> bool:
+        if (opener := self._awaited_opener(place)) is None or (opener.hint and opener.hint == call.strand.hint):
+            return False
+        if not opener.hint:
+            return tasks.waits_for_lock(call.branch.task)
+        return any(tasks.waits_for_lock(task) and tasks.hint_of(task) == opener.hint for task in tasks.live_tasks(loop))
 
     def _is_unique(self, call: Seeker) -> bool:
         if self._arguments is None:

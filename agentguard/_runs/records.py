@@ -18,7 +18,7 @@ Times are Unix times. ``value`` is the codec's bytes. A call's ``parent`` is emp
     NOTE        name, value
     LABEL       likeness, label             a model's id for a tool call
     STEP        the fields of ``SavedStep``
-    BRANCH      group, label                a branch or a scan has been entered for the first time
+    BRANCH      group, label, the fields of ``Opener``     a branch or a scan has been entered for the first time
     MOVED       call, parent, place         a saved call has been met in another place
     PIN         call, try, the fields of ``Pin``       a failure was acted on
     UNPIN       pins, within                a pin is a (call, try); effects after it inside ``within`` stop binding
@@ -101,6 +101,15 @@ class Place(NamedTuple):
     """Digests of the fields of ``self`` and of captured values."""
     item: str | None
     """What ``scan(label=...)`` called its item."""
+
+
+class Opener(NamedTuple):
+    """Where the task stood that entered a branch or a scan."""
+
+    hint: bytes = b""
+    """Empty unless it is a side task."""
+    after: bytes = b""
+    gap: float = 0.0
 
 
 class SavedStep(NamedTuple):

@@ -4,7 +4,19 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from agentguard._runs import records as kinds
-from agentguard._runs.records import ASIDE, FINAL, PROVISIONAL, SUBSTITUTE, Expiry, Pin, PinId, Place, Record, SavedStep
+from agentguard._runs.records import (
+    ASIDE,
+    FINAL,
+    PROVISIONAL,
+    SUBSTITUTE,
+    Expiry,
+    Opener,
+    Pin,
+    PinId,
+    Place,
+    Record,
+    SavedStep,
+)
 from agentguard._runs.spending import Spending
 
 _new = tuple.__new__
@@ -52,8 +64,8 @@ class State:
         """The calls of each group, in the order in which they ended."""
         self.irregular: set[bytes] = set()
         """The groups that have identical calls, or calls from several tasks."""
-        self.branches: dict[tuple[bytes, bytes], int] = {}
-        """The session in which each branch and scan was first entered."""
+        self.branches: dict[tuple[bytes, bytes], tuple[int, Opener]] = {}
+        """The session in which each branch and scan was first entered, and by whom."""
         self.unplaced: dict[bytes, str] = {}
         """The calls that only format 1 has recorded, with their steps' names."""
         self.matched_by_position: set[bytes] = set()
@@ -287,7 +299,7 @@ class State:
         if kind == kinds.STEP:
             self.steps[record[1]] = SavedStep(*record[1:])
         elif kind == kinds.BRANCH:
-            self.branches.setdefault(record[1:3], self.sessions)
+            self.branches.setdefault(record[1:3], (self.sessions, Opener(*record[3:])))
         elif kind == kinds.PARTIAL:
             self.partials[record[1]] = record[2]
         elif kind == kinds.LABEL:

@@ -304,3 +304,42 @@ async def test_scans_that_start_in_another_order_repeat_nothing():
         async with ag.resumable("run"):
             await asyncio.gather(team(first, ["a", "b"]), team(second, ["c", "d"]))
     assert len(sent) == 4
+
+
+@on_virtual_backends
+@pytest.mark.parametrize("enclosure", ["scan", "branch"])
+@pytest.mark.parametrize("held_up_by", ["a lock", "a pause"])
+@pytest.mark.parametrize("alice_is_aside", [True, False])
+def test_a_call_saved_in_a_branch_is_left_to_the_task_that_is_late_in_entering_it(
+    backend, enclosure, held_up_by, alice_is_aside
+):
+    tickets, got = itertools.count(), {}
+
+    @ag.step(idempotent=False)
+    async def buy(kind: str) -> int:
+        return next(tickets)
+
+    async def main(resumed):
+        lock = anyio.Lock() if held_up_by == "a lock" else nullcontext()
+
+        async def alice():
+            await anyio.sleep(0.01 if held_up_by == "a lock" else 5)
+            async with lock:
+                if enclosure == "scan":
+                    [(_, got["alice"])] = (await ag.scan(lambda _: buy("single"), ["trip"])).done
+                else:
+                    with ag.branch("alice"):
+                        got["alice"] = await buy("single")
+
+        async def bob():
+            if resumed:  # The first time, he had not got this far.
+                async with lock:
+                    got["bob"] = await buy("single")
+
+        async with ag.resumable("r"), anyio.create_task_group() as group:
+            group.start_soon(bob)
+            group.start_soon(alice) if alice_is_aside else await alice()
+
+    run_virtually(backend, lambda: main(False))
+    run_virtually(backend, lambda: main(True))
+    assert got == {"alice": 0, "bob": 1}
