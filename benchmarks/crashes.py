@@ -114,12 +114,13 @@ def _trials(first, last, backend):
     return programs.trials(range(first, last), backend)
 
 
-def crash_programs(count):
+def crash_programs(count, first):
     """Half on asyncio and half on trio. Returns whether any was wrong, or too many were refused."""
     wrong = refused = 0
+    middle = first + count // 2
     # Not ProcessPoolExecutor, which can hang when max_tasks_per_child retires its workers.
     with multiprocessing.get_context("spawn").Pool(maxtasksperchild=5) as pool:
-        for backend, start, stop in (("asyncio", 0, count // 2), ("trio", count // 2, count)):
+        for backend, start, stop in (("asyncio", first, middle), ("trio", middle, first + count)):
             bounds = [(at, min(at + _BATCH, stop), backend) for at in range(start, stop, _BATCH)]
             batches = pool.starmap(_trials, bounds, chunksize=1)
             seeds = {name: [seed for batch in batches for seed in batch[name]] for name in ("wrong", "refused")}
@@ -137,8 +138,9 @@ def main():
         "--kills", type=int, default=1000, help="on SQLite; Redis and PostgreSQL each get a fifth as many"
     )
     parser.add_argument("--programs", type=int, default=10_000)
+    parser.add_argument("--first-seed", type=int, default=0, help="of the generated programs")
     options = parser.parse_args()
-    kills, failed = options.kills, options.programs > 0 and crash_programs(options.programs)
+    kills, failed = options.kills, options.programs > 0 and crash_programs(options.programs, options.first_seed)
     if not kills:
         raise SystemExit(failed)
     with tempfile.TemporaryDirectory() as folder, running_durable_redis() as port, running_postgres() as postgres:

@@ -199,6 +199,8 @@ class JournaledCall(PlacedCall):
         assert pin is not None
         if pin.kind == records.CANCELLED:
             await self.loop.sleep(pin.detail)
+            if (order := self._order()) is not None:
+                await order.wait_for_failures(self.loop)
             if pin.items is not None:
                 raise CheckpointError(
                     f"stream {self.name!r} is read further than run {self.journal.run_id!r} had read it when it acted "
@@ -208,7 +210,7 @@ class JournaledCall(PlacedCall):
             self.journal.record((records.UNPIN, ((self.key, self.tries),), None))
             return None
         if pin.items is None and (order := self._order()) is not None:
-            await order.wait_for_earlier(self.key, self.loop)
+            await order.wait_for_earlier(self.key, self.loop, self.outer.remaining)
         error = saved_errors.rebuild(pin.detail, self.identity.types)
         self.journal.tell_of_replay(f"a failure of step {self.name!r}", error)
         return error

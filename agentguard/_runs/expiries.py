@@ -14,14 +14,13 @@ from agentguard._budgets.scope import Scope
 from agentguard._codec.decoding import decode
 from agentguard._codec.encoding import encode
 from agentguard._runs import tasks
-from agentguard._runs.matching import polls
+from agentguard._runs.matching import TURN_SHARE, polls
 from agentguard._runs.records import EXPIRED, Expiry, Pin, PinId
 from agentguard._runs.state import State
 from agentguard._runs.trails import Strand, digest_of
 from agentguard._runtime.loop import Loop
 
-_TURN_SHARE = 0.2
-"""Of a budget's time, how long a call waits for its turn. Its task may hold a lock that the others need."""
+_SOON = 0.002
 
 
 class Tail:
@@ -82,10 +81,13 @@ class Replay:
         """Whether each was cut, or None while it waits for those before it."""
         self._busy: set[object] = set()
         """The tasks that are past their last call, and may still be using its result."""
+        self._uncut: list[Tail] = []
 
     def meets(self, tail: Tail, task: object) -> bool:
         """Note a call, and return whether it was cut."""
         was_cut = self._unmet.get(tail.key)
+        if was_cut is False:
+            self._uncut.append(tail)
         if was_cut is False and task is not self._loop.live.get(self._scope):
             self._busy.add(task)
         if was_cut is False and next(iter(self._unmet)) != tail.key:
@@ -98,13 +100,22 @@ class Replay:
     def _pass(self, key: bytes) -> None:
         del self._unmet[key]
         if not self._unmet and self._expiry.gap:
-            self._loop.call_at(self._loop.now() + self._expiry.gap, self._expire)
+            self._loop.call_at(self._loop.now() + self._expiry.gap, self._expire_after_gap)
+
+    def _expire_after_gap(self) -> None:
+        """The gap counts from a call's end, and one that replays being cancelled takes time to end."""
+        now = self._loop.now()
+        ends = [now + _SOON if tail.ended is None else tail.ended for tail in self._uncut]
+        if self._scope.ended is None and (due := max(ends, default=-inf) + self._expiry.gap) > now + _SOON / 2:
+            self._loop.call_at(due, self._expire_after_gap)
+        else:
+            self._expire()
 
     async def wait_for_earlier(self, key: bytes, loop: Loop) -> None:
         """What a task does after its last call may take no longer than it could."""
         async for waited in polls(loop):
             ahead = itertools.takewhile(lambda each: each[0] != key, self._unmet.items())
-            if all(was_cut is None for _, was_cut in ahead) or waited > _TURN_SHARE * self._expiry.elapsed:
+            if all(was_cut is None for _, was_cut in ahead) or waited > TURN_SHARE * self._expiry.elapsed:
                 break
         self._pass(key)
 

@@ -20,6 +20,8 @@ from agentguard._runtime.loop import Loop
 
 GRACE = 0.1
 """Added to twice the time that a task took to get somewhere, before it counts as not coming."""
+TURN_SHARE = 0.2
+"""Of a budget's time, how long a call waits for its turn. Its task may hold a lock that the others need."""
 _LONGEST_GAP = 30.0
 _MOST_RIVALS = 64
 _LONGEST_CHAIN = 1000

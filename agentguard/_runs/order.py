@@ -3,7 +3,7 @@
 from collections.abc import Container
 from heapq import heappop, heappush
 
-from agentguard._runs.matching import GRACE, SavedCalls, polls
+from agentguard._runs.matching import GRACE, TURN_SHARE, SavedCalls, polls
 from agentguard._runs.records import ASIDE, OVERLAPPED, Labels, Place
 from agentguard._runtime.loop import Flag, Loop
 
@@ -28,6 +28,7 @@ class Order:
         self._parked: list[int] = []
         self._flags: dict[int, Flag] = {}
         self._arrivals = 0
+        self._failures_waiting = 0
 
     def add(self, key: bytes, place: Place) -> None:
         self._followed.add(place.after)
@@ -43,7 +44,8 @@ class Order:
             return True
         if rank < self._next_rank:  # It was passed over, and so perhaps were others before it.
             self._next_rank = self._first_to_go
-        if rank > self._next_rank or key in self._followed or self._parked:
+        # One that was passed over may come now: an earlier session may have saved it ahead of what it follows.
+        if rank > self._first_to_go or key in self._followed or self._parked:
             return False
         self._let_go(rank)
         return True
@@ -83,13 +85,27 @@ class Order:
             heappop(self._parked)
         return self._parked[0] if self._parked else None
 
-    async def wait_for_earlier(self, key: bytes, loop: Loop) -> None:
+    async def wait_for_earlier(self, key: bytes, loop: Loop, time_left: float) -> None:
         """A failure may cancel the tasks beside it, so they first get as far as they had got."""
         if self._earlier_unmet(key) is None:
             return
+        self._failures_waiting += 1
+        try:
+            await self._wait_for_earlier(key, loop, TURN_SHARE * time_left)
+        finally:
+            self._failures_waiting -= 1
+
+    async def wait_for_failures(self, loop: Loop) -> None:
+        """One that has yet to be raised may be what cancels the caller."""
+        while self._failures_waiting:
+            await loop.sleep(GRACE)
+            if not self._failures_waiting:
+                await loop.sleep(GRACE)
+
+    async def _wait_for_earlier(self, key: bytes, loop: Loop, at_most: float) -> None:
         awaited, since = None, 0.0
         async for waited in polls(loop):
-            if (earlier := self._earlier_unmet(key)) is None:
+            if (earlier := self._earlier_unmet(key)) is None or waited > at_most:
                 return
             if earlier != awaited:
                 awaited, since = earlier, waited

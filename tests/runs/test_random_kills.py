@@ -31,3 +31,16 @@ def test_crashed_programs_believe_in_just_the_effects_that_they_made(backend):
 def test_a_locks_holder_does_not_take_the_first_call_of_a_task_that_waits_for_the_lock():
     # trio starts the tasks in a random order, so about one trial in seven reaches the case.
     assert {programs.trial(9821, "trio")[0] for _ in range(40)} == {"right"}
+
+
+@pytest.mark.parametrize(
+    ("seed", "backend"),
+    [
+        pytest.param(100560, "trio", id="a result saved ahead of the call that it follows"),
+        pytest.param(118196, "asyncio", id="a budget that expired after a cancelled call"),
+        pytest.param(115000, "asyncio", id="a cancelled call beside a failure that waits its turn"),
+        pytest.param(111225, "asyncio", id="a failure that waits its turn inside a short budget"),
+    ],
+)
+def test_a_replay_keeps_the_order_of_a_session_that_had_itself_been_resumed(seed, backend):
+    assert {programs.trial(seed, backend)[0] for _ in range(8)} == {"right"}
