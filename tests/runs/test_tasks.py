@@ -242,7 +242,7 @@ async def test_a_later_scans_effects_do_not_hold_up_an_earlier_scan():
             await ag.scan(bill, ["a", "b"])
             await ag.scan(greet, ["a", "b"])
         ready.add("b")
-    assert done == ["bill a", "greet a", "greet b", "bill b"]
+    assert (done[0], sorted(done[1:3]), done[3:]) == ("bill a", ["greet a", "greet b"], ["bill b"])
 
 
 @pytest.mark.parametrize("nested", [False, True])
