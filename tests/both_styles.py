@@ -31,6 +31,8 @@ NOT_ADAPTED = {
     "test_an_effect_called_wrongly_has_not_started",
     # Threads start in no fixed order.
     "test_a_timestamp_is_noticed_in_a_scanned_effect_and_in_a_fallbacks",
+    # A hundred threads take real time on a busy machine, and the virtual clock counts it.
+    "test_a_scan_that_expires_at_600_does_the_other_400_next_time",
 }
 
 
