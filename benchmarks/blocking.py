@@ -2,8 +2,9 @@
 
 import gc
 import statistics
+import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 from agentguard import sync as ag
 
@@ -15,16 +16,16 @@ def work():
     return 1
 
 
-def interleave(calls):
+def interleave(calls, times=CALLS):
     """As timing.interleave, with no event loop running."""
     samples = {name: [] for name in calls}
     for _ in range(ROUNDS + 1):
         for name, call in calls.items():
             gc.collect()
             started = time.perf_counter()
-            for _ in range(CALLS):
+            for _ in range(times):
                 call()
-            samples[name].append((time.perf_counter() - started) / CALLS * 1e6)
+            samples[name].append((time.perf_counter() - started) / times * 1e6)
     return {name: statistics.median(values[1:]) for name, values in samples.items()}
 
 
@@ -40,3 +41,16 @@ def inline():
 
     retry = tenacity.retry(stop=tenacity.stop_after_attempt(4), wait=tenacity.wait_exponential_jitter(), reraise=True)
     return interleave({"ours": ag.step(work, timeout=10, idempotent=True, isolate="inline"), "tenacity": retry(work)})
+
+
+def isolated():
+    with ProcessPoolExecutor(1) as pool:
+        step = ag.step(work, timeout=10, isolate="process")
+        return interleave({"ours": step, "ProcessPoolExecutor": lambda: pool.submit(work).result(10)}, 100)
+
+
+def command():
+    def by_hand():
+        subprocess.run(["true"], capture_output=True, timeout=10, check=False)
+
+    return interleave({"ours": lambda: ag.run_process(["true"]), "subprocess.run": by_hand}, 30)

@@ -11,9 +11,11 @@ import uuid
 import anyio
 import anyio.to_process
 import anyio.to_thread
+import pydantic
 
 import agentguard as ag
 from agentguard.prediction import live
+from benchmarks import blocking
 from benchmarks.timing import alone, interleave, micros, repeated
 
 
@@ -87,17 +89,17 @@ async def scan(count):
     return await interleave({"ours": ours, "gather + Semaphore + timeout": by_hand}, 1 if count > 1000 else 51)
 
 
-def durable(steps, size, idempotent=True, store=None):
+def durable(steps, size, idempotent=True, store=None, given=None):
     payload = os.urandom(size // 2).hex()
 
     @ag.step(idempotent=idempotent)
-    async def work(index: int) -> str:
+    async def work(index: int, given: object) -> str:
         return payload
 
     async def contender():
         async with ag.resumable(uuid.uuid4().hex, store=store):
             for index in range(steps):
-                await work(index)
+                await work(index, given)
         return steps
 
     return contender
@@ -105,6 +107,19 @@ def durable(steps, size, idempotent=True, store=None):
 
 async def effect():
     return await interleave({"ours": durable(500, 1024, False), "an idempotent one": durable(500, 1024)}, 9)
+
+
+class Finding(pydantic.BaseModel):
+    line: int
+    text: str
+    tags: list[str]
+
+
+async def with_argument(kind):
+    """An argument is fingerprinted, and compared before and after the call."""
+    messages = [{"role": "user", "content": [{"type": "text", "text": f"{n:03}" * 100}]} for n in range(200)]
+    given = messages if kind == "messages" else [Finding(line=n, text="unused", tags=["style"]) for n in range(200)]
+    return await interleave({"ours": durable(50, 1024, given=given), "one given a number": durable(500, 1024)}, 9)
 
 
 async def megabyte():
@@ -158,11 +173,15 @@ ROWS = {
     "Plain step, in a thread": (plain_step,),
     "Isolated step, warm": (isolated_step,),
     "`run_process`": (command,),
+    "Blocking isolated step, warm": (blocking.isolated,),
+    "Blocking `run_process`": (blocking.command,),
     "Step with a learned limit, history included": (learned_step,),
     "An item of a stream": (stream,),
     "An item of a scan of 100": (scan, 100),
     "An item of a scan of 1,000,000": (scan, 1_000_000),
     "Durable step that is not idempotent": (effect,),
+    "Durable step given 200 chat messages": (with_argument, "messages"),
+    "Durable step given 200 pydantic models": (with_argument, "models"),
     "Durable step with a 1 MB result": (megabyte,),
     "Durable step on Redis (loopback)": (other_store, "redis"),
     "Durable step on S3 (moto)": (other_store, "s3"),

@@ -41,6 +41,8 @@ class ServedTask:
     """The inputs of a brief call, and the estimate that the next such calls get."""
     unlearned: int = 0
     """How many of them have succeeded."""
+    forecast: "tuple[tuple[object, ...], Estimate | None] | None" = None
+    """The latest, with all that it was made from. A burst of like calls, such as a crowd for a pool, shares it."""
 
 
 class SharedPredictor:
@@ -122,7 +124,15 @@ class SharedPredictor:
             return estimate
 
     def forecast(self, work: Work, at: float, load: float | None) -> "Estimate | None":
-        estimate = self.predict(work, None, at, load)
+        if not self.ready:
+            self._block()
+        with self.lock:
+            served, predictor = self.served(work), self.predictor
+            known = predictor, predictor and predictor.model_bytes(), self.rows, at // 1, load and load // 0.1
+            inputs = known, work.size, work.tenant, work.features, work.priority, work.cut_at
+            if served.forecast is None or served.forecast[0] != inputs:
+                served.forecast = inputs, self.predict(work, None, at, load)
+            estimate = served.forecast[1]
         return estimate if estimate is not None and estimate.count else None
 
     def false_kill_rate(self, row: HistoryRow) -> float | None:
