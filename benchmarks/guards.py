@@ -1,7 +1,6 @@
 """The cost of a budget, a step, an estimate and the import, each beside its peer."""
 
 import asyncio
-import os
 import random
 import subprocess
 import sys
@@ -10,7 +9,7 @@ import anyio
 
 import agentguard as ag
 from agentguard.prediction import live
-from benchmarks.timing import interleave, repeated
+from benchmarks.timing import interleave, repeated, use_cached_bytecode
 
 ROUNDS = 21
 
@@ -140,10 +139,7 @@ def importing():
         code = f"import time; started = time.perf_counter(); {statement}; print(time.perf_counter() - started)"
         return float(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
 
-    # Both are read from cached bytecode, as after an ordinary install. The first round writes it.
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    os.environ["PYTHONPYCACHEPREFIX"] = os.path.abspath("bytecode")
-
+    use_cached_bytecode()
     statements = {"ours": "from agentguard import budget, step", "DBOS": "from dbos import DBOS"}
     rounds = [{name: seconds(statement) for name, statement in statements.items()} for _ in range(10)][1:]
     return {name: sorted(each[name] for each in rounds)[4] * 1e6 for name in statements}

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import multiprocessing
+import os
 import statistics
 import tempfile
 import time
@@ -48,6 +49,12 @@ def alone(function, *args):
     """Run in a new process, in an empty folder on this disk, so that no row warms or burdens another."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_in_empty_folder, function, args).result()
+
+
+def use_cached_bytecode():
+    """For child processes, as after an ordinary install. The first of them writes it."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = os.path.abspath("bytecode")
 
 
 def micros(value):

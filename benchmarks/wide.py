@@ -16,7 +16,7 @@ import pydantic
 import agentguard as ag
 from agentguard.prediction import live
 from benchmarks import blocking
-from benchmarks.timing import alone, interleave, micros, repeated
+from benchmarks.timing import alone, interleave, micros, repeated, use_cached_bytecode
 
 
 async def nothing(item=None):
@@ -158,6 +158,8 @@ def other_loop(backend):
 
 
 def start_up(*arguments):
+    use_cached_bytecode()
+
     def took(*command):
         started = time.perf_counter()
         subprocess.run([sys.executable, *command], check=True, capture_output=True)

@@ -58,13 +58,14 @@ class Portal:
 
         async def work() -> None:
             blocked_caller.set(self.caller)
-            stand_in_for(caller, self._loop)
+            standing_in = stand_in_for(caller, self._loop)
             try:
                 with scope:
                     result = await function()
                 outcome.set_result(result)
             except BaseException as error:
                 outcome.set_exception(error)
+            standing_in.var.reset(standing_in)  # Or the task would refer to itself, and wait for the collector.
             changed.update(our_variables(contextvars.copy_context()))
             self._is_clear = not (self._is_stream or self._host.has_leftovers())
             waiting.call_soon(done.set)  # In line behind the callbacks that the work has sent.

@@ -1,7 +1,7 @@
 """A thread or task that works for a waiting caller counts as that caller, so that a run sees one line of work."""
 
 import threading
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 
 from agentguard._runtime.loop import Loop
 
@@ -16,5 +16,5 @@ def task_here(loop: Loop | None) -> object:
     return caller if worker is here else here
 
 
-def stand_in_for(caller: object, loop: Loop | None = None) -> None:
-    _stand_in.set(((loop and loop.current_task()) or threading.current_thread(), caller))
+def stand_in_for(caller: object, loop: Loop | None = None) -> Token[tuple[object, object]]:
+    return _stand_in.set(((loop and loop.current_task()) or threading.current_thread(), caller))
