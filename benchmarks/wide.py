@@ -49,7 +49,10 @@ async def command():
 async def learned_step():
     ag.configure(retrain=False)
     calls = {"ours": ag.step(nothing, timeout=ag.learned(60)), "a fixed limit": ag.step(nothing, timeout=60)}
-    return await interleave({name: repeated(call, 2000) for name, call in calls.items()}, 9)
+    try:
+        return await interleave({name: repeated(call, 2000) for name, call in calls.items()}, 9)
+    finally:
+        live.flush()
 
 
 async def stream():

@@ -27,7 +27,7 @@ class BlockedCaller:
         self.has_left = False
 
     @cached_property
-    def _turn(self) -> anyio.Lock:
+    def _turn(self) -> "anyio.Lock":  # Naming the class would import it.
         """Made on the working loop, whose kind anyio goes by."""
         return anyio.Lock(fast_acquire=True)
 
