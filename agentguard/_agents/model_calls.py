@@ -21,7 +21,7 @@ from agentguard._codec.fingerprints import fingerprint
 from agentguard._isolation.threads import call_hook
 from agentguard._runs.waits import clear_waiting
 from agentguard._spend import is_capped
-from agentguard._steps.decorator import step
+from agentguard._steps.decorator import as_bookkeeping, step
 
 
 @dataclass(slots=True)
@@ -72,11 +72,13 @@ async def _ask_model(call: ModelCall) -> object:
 # So instructions that the run has seen stand for themselves, and new ones for those that were in their place.
 
 
+@as_bookkeeping
 @step(name="model (first setup)", idempotent=True, span=False, key=lambda conversation, setup: conversation)
 async def _first_setup(conversation: bytes, setup: bytes) -> bytes:
     return setup
 
 
+@as_bookkeeping
 @step(name="model (setup)", idempotent=True, span=False, key=lambda conversation, setup, first: (conversation, setup))
 async def _setup_identity(conversation: bytes, setup: bytes, first: bytes) -> bytes:
     return first

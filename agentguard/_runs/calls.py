@@ -342,8 +342,9 @@ class JournaledCall(PlacedCall):
     # When it ends
 
     async def save(
-        self, result: object, attempts: int, substitute: bool, degraded: bool, changes: bytes | None
+        self, result: object, attempts: int, substitute: bool, degraded: bool, changes: bytes | None, wait: bool = True
     ) -> None:
+        """Without ``wait``, the result is only sure to be durable before whatever is saved after it."""
         journal, is_effect = self.journal, not self.identity.idempotent
         # An effect cannot be made again for a better result.
         improvable = (degraded or self.group.doubted) and not is_effect
@@ -358,11 +359,14 @@ class JournaledCall(PlacedCall):
         seconds = time.time() - self.started
         record = *self._head(records.RESULT), seconds, attempts, standing, value, self.place(), changes
         before = gone_on = None
-        if self.flags & (ASIDE | OTHER_THREAD) == ASIDE:
+        if wait and self.flags & (ASIDE | OTHER_THREAD) == ASIDE:
             before, gone_on = self.branch.last_saved, self.loop.flag()
             self.branch.last_saved = gone_on
         try:
-            await outlast(self.loop, journal.send(record, self.loop, is_effect))
+            if wait:
+                await outlast(self.loop, journal.send(record, self.loop, is_effect))
+            else:
+                journal.note(record)
             if journal.log.error is not None:
                 journal.log.raise_if_broken()
             if before is not None and not before.is_set():

@@ -70,7 +70,7 @@ async def call_step(spec: Spec, args: tuple[object, ...], kwargs: dict[str, obje
             tracing.attempt_ended(attempt, "", None)
         if attempt.journaled is not None:
             changes = None if attempt.watch is None else attempt.watch.changes()
-            await attempt.journaled.save(result, attempt.number, substitute, attempt.provisional, changes)
+            await attempt.journaled.save(result, attempt.number, substitute, attempt.provisional, changes, spec.is_work)
         if substitute or attempt.provisional:
             outcome = "degraded"
             if parent is not None:

@@ -190,6 +190,13 @@ def spec_of(function: object) -> Spec | None:
     return marker[0] if isinstance(marker, tuple) else None
 
 
+def as_bookkeeping(made: T) -> T:
+    spec = spec_of(made)
+    assert spec is not None and spec.idempotent
+    spec.is_work = False
+    return made
+
+
 def options_of(function: object) -> StepOptions | None:
     """The options that a step was given, other than those left at their defaults.
 

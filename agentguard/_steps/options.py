@@ -90,6 +90,8 @@ class Spec:
     """Made by its first call in a run."""
     consumer: Consumer | None = None
     """Set on the copy that serves one call of a stream."""
+    is_work = True
+    """False for our own bookkeeping, which costs nothing to do again, and so does not wait for the store."""
     warned_of_hints = False
 
     def __init__(self, function: Callable[..., Any], options: StepOptions, base: "Spec | None" = None) -> None:

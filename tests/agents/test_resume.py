@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import agentguard as ag
+from agentguard._runs.journal import Journal
 from tests.agents.frameworks import EACH, EVERY_WAY, PLUGINS, build
 from tests.agents.provider import NEVER, Reply, calling, tools_then_answer
 from tests.support import ROOT, eventually, start_script
@@ -259,3 +260,20 @@ async def test_concurrent_runs_of_one_guard_keep_their_own_journals(way, server)
     first = await asyncio.gather(*map(within, "abcd"))
     assert await asyncio.gather(*map(within, "dcba")) == first[::-1]
     assert len(set(first)) == 4 and len(server.requests) == 8
+
+
+@each
+async def test_a_turn_waits_for_the_store_once_for_the_reply_and_once_for_the_tool(way, server, monkeypatch):
+    awaited, send = [], Journal.send
+
+    def noting(journal, record, *args):
+        awaited.append(record[3])
+        return send(journal, record, *args)
+
+    async def look() -> str:
+        return "seen"
+
+    monkeypatch.setattr(Journal, "send", noting)
+    server.script = tools_then_answer(calling("look"))
+    await session(build(way, server.url, [look], tools={"look": {"idempotent": True}}))
+    assert awaited == ["model", "look", "model"]

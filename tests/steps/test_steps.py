@@ -310,7 +310,9 @@ def test_importing_the_package_loads_nothing_heavy():
     code, output = run_script(
         """
         import sys
-        from agentguard import budget, resumable, scan, step
+        from agentguard import budget, step
+        assert "typing_extensions" not in sys.modules  # It comes with anyio's locks and task groups.
+        from agentguard import resumable, scan
         heavy = {"httpx", "numpy", "onnxruntime", "opentelemetry", "psutil", "tenacity"}
         print(sorted(heavy & sys.modules.keys()))
         """
