@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import enum
+import functools
 import types
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Coroutine, Generator
@@ -34,7 +35,7 @@ _JOINS = ("__aexit__", "_wait", "_wait_for_one", "wait_for", "to_thread", "run_s
 def _snapshot(value: object) -> bytes | None:
     """Only ever compared within one call, so msgpack's own bytes will do, which are quick to make."""
     try:
-        return digest_of(msgpack.packb(value, default=_state_of))
+        return digest_of(msgpack.packb(value, default=functools.partial(_state_of, set())))
     except (TypeError, ValueError, OverflowError, CheckpointError):
         try:
             return fingerprint(value)
@@ -42,10 +43,14 @@ def _snapshot(value: object) -> bytes | None:
             return None
 
 
-def _state_of(value: object) -> object:
+def _state_of(seen: set[int], value: object) -> object:
     cls: type = type(value)
-    layout = layout_of(cls)
-    return (cls.__qualname__, *layout.essence(value)) if isinstance(layout, Record) else fingerprint(value)
+    if not isinstance(layout := layout_of(cls), Record):
+        return fingerprint(value)
+    if id(value) in seen:
+        raise ValueError("objects that share each other can stand for terabytes, and msgpack has no limit")
+    seen.add(id(value))
+    return cls.__qualname__, *layout.essence(value)
 
 
 def _glance_at(value: object, depth: int = 2) -> object:

@@ -1,6 +1,7 @@
 """Which calls are the same call, and what counts as done. None of it depends on the store."""
 
 import asyncio
+import dataclasses
 import itertools
 import random
 import sqlite3
@@ -358,3 +359,22 @@ def test_the_quick_digest_of_scalars_is_their_fingerprint():
         arguments = {name: rng.choice(values) for name in rng.sample("abcde", rng.randrange(5))}
         assert scalars_digest(arguments) in (None, fingerprint(arguments))
     assert scalars_digest({"b": 1, "a": "x"}) == fingerprint({"a": "x", "b": 1})
+
+
+@dataclasses.dataclass(repr=False)
+class Commit:
+    parents: list
+
+
+@virtual
+async def test_an_argument_whose_parts_share_each_other_is_not_written_out_to_be_watched():
+    head = Commit([])
+    for _ in range(40):
+        head = Commit([head, head])
+
+    @ag.step(idempotent=True, key=lambda commit: "head")
+    async def count_parents(commit: Commit) -> int:
+        return len(commit.parents)
+
+    async with ag.resumable("run"):
+        assert await count_parents(head) == 2
