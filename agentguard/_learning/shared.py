@@ -124,15 +124,14 @@ class SharedPredictor:
             return estimate
 
     def forecast(self, work: Work, at: float, load: float | None) -> "Estimate | None":
-        if not self.ready:
-            self._block()
         with self.lock:
             served, predictor = self.served(work), self.predictor
             known = predictor, predictor and predictor.model_bytes(), self.rows, at // 1, load and load // 0.1
-            inputs = known, work.size, work.tenant, work.features, work.priority, work.cut_at
-            if served.forecast is None or served.forecast[0] != inputs:
-                served.forecast = inputs, self.predict(work, None, at, load)
-            estimate = served.forecast[1]
+        inputs, latest = (known, work.size, work.tenant, work.features, work.priority, work.cut_at), served.forecast
+        if latest is None or latest[0] != inputs or not self.ready:
+            # Without the lock: this may wait for the first reading, which needs it.
+            latest = served.forecast = inputs, self.predict(work, None, at, load)
+        estimate = latest[1]
         return estimate if estimate is not None and estimate.count else None
 
     def false_kill_rate(self, row: HistoryRow) -> float | None:
