@@ -66,6 +66,7 @@ async def _wait_and_run(attempt: Attempt, work: Work) -> Any:
         if journaled is not None:
             if not journaled.journal.is_surely_ours():
                 await journaled.journal.commit(None)
+                journaled.journal.check_open()
             if not spec.idempotent and attempt.time_left > 0:
                 await attempt.start_effect()
         attempt.note_performed(True)
