@@ -109,10 +109,11 @@ def retry(run_id: str, *, store: str | Store | None = None) -> None:
         RunCancelled: The run is cancelled.
     """
     opened = open_store(store)
-    if not find_run(opened, run_id).finished and (why := inbox.cancellation(opened, run_id)) is not None:
+    finished = find_run(opened, run_id).finished
+    if not finished and (why := inbox.cancellation(opened, run_id)) is not None:
         raise run_cancelled(run_id, why)
     # A run that gave up on a wait may have finished all the same, and now has something to do again.
-    reopens = bool(Story(records.read(opened, run_id)).steering.timed_out)
+    reopens = finished and bool(Story(records.read(opened, run_id)).steering.timed_out)
     _amend(opened, run_id, lambda state: [(records.RETRY, time.time()), (records.CONTROL, "retry")], reopens=reopens)
 
 

@@ -21,6 +21,7 @@ from agentguard._runs.trails import Strand, digest_of
 from agentguard._runtime.loop import Loop
 
 _SOON = 0.002
+"""When a call that has not ended is taken to end, so that the next look at it is never at once."""
 
 
 class Tail:

@@ -109,10 +109,10 @@ def _identify(attempt: Attempt, group: CallGroup, replay_in: Scope | None) -> Jo
     step = journal.steps.meet(identity)
     arguments, receiver = identifier.arguments(attempt.args, attempt.kwargs)
     identifying: object = arguments
-    has_defaults = identifier.defaults and (
+    defaults_matter = identifier.defaults and (
         step.earlier_defaults or not identifier.defaults.keys().isdisjoint(arguments)
     )
-    if is_keyed or has_defaults or (digest := scalars_digest(arguments)) is None:
+    if is_keyed or defaults_matter or (digest := scalars_digest(arguments)) is None:
         identifying = identifier.identifying(attempt.args, attempt.kwargs, arguments, step, _cause(attempt))
         digest = identifier.digest(identifying)
 
