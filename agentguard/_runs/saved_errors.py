@@ -132,25 +132,29 @@ def _decoded(data: bytes | None, types: KnownTypes, kind: type) -> Any:
 
 
 def rebuild(fields: tuple[Any, ...], types: KnownTypes) -> Exception:
-    """An error of the saved class, or else of a class with its name and its nearest base, that reads the same."""
+    """An error that reads the same, and that the same ``except`` clauses catch.
+
+    It has the saved class, or else a class with that name and with those of its bases that are loaded.
+    """
     saved = SavedError(*fields)
-    loaded = [kind for name in saved.classes if (kind := _find(name)) is not None]
-    if loaded and loaded[0].__qualname__ == saved.classes[0].partition(":")[2]:
+    loaded = list(dict.fromkeys(kind for name in saved.classes if (kind := _find(name)) is not None))
+    nearest = tuple(kind for kind in loaded if not any(kind in other.__mro__[1:] for other in loaded))
+    if len(nearest) == 1 and nearest[0].__qualname__ == saved.classes[0].partition(":")[2]:
         for text_as_args in (False, True):
             with suppress(Exception):
-                error = _build(loaded[0], saved, types, text_as_args)
+                error = _build(nearest[0], saved, types, text_as_args)
                 if saved.members or saved.validation or str(error) == saved.text:
                     return error
-    for base in loaded:
+    for bases in (nearest, *zip(loaded)):
         with suppress(Exception):
-            return _build(_reading_as(base, saved), saved, types, False)
+            return _build(_reading_as(bases, saved), saved, types, False)
     return Exception(saved.text)
 
 
-def _reading_as(base: type[Exception], saved: SavedError) -> type[Exception]:
+def _reading_as(bases: tuple[type[Exception], ...], saved: SavedError) -> type[Exception]:
     module, _, qualname = saved.classes[0].partition(":")
     body = {"__str__": lambda self: saved.text, "__repr__": lambda self: saved.shown}
-    return type(qualname.rpartition(".")[2], (base,), {**body, "__module__": module, "__qualname__": qualname})
+    return type(qualname.rpartition(".")[2], bases, {**body, "__module__": module, "__qualname__": qualname})
 
 
 def _build(kind: type[Exception], saved: SavedError, types: KnownTypes, text_as_args: bool) -> Exception:
@@ -210,4 +214,7 @@ def _find(name: str) -> type[Exception] | None:
 
 
 def _is_stand_in(kind: type) -> bool:
-    return getattr(vars(kind).get("__str__"), "__module__", None) == __name__
+    """Whether the class only borrows its name: from a saved error, or from its base, as those made for an SDK do."""
+    return getattr(vars(kind).get("__str__"), "__module__", None) == __name__ or any(
+        (base.__module__, base.__qualname__) == (kind.__module__, kind.__qualname__) for base in kind.__bases__
+    )

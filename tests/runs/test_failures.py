@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+import anthropic
 import anyio
 import httpx
 import pydantic
@@ -10,6 +11,9 @@ import pytest
 
 import agentguard as ag
 from agentguard import runs
+from agentguard._codec.known import KnownTypes
+from agentguard._http import llm_sdks
+from agentguard._runs import saved_errors
 from agentguard.scheduling import Plan
 from tests.support import on_virtual_backends, run_virtually, virtual
 
@@ -482,9 +486,7 @@ ERRORS = [
 ]
 
 
-@pytest.mark.parametrize(("error", "facts"), ERRORS, ids=[type(error).__name__ for error, _ in ERRORS])
-@virtual
-async def test_a_replayed_error_keeps_its_class_text_and_attributes(error, facts):
+async def replay_of(error):
     shop = Shop()
     shop.error = error
 
@@ -497,4 +499,29 @@ async def test_a_replayed_error_keeps_its_class_text_and_attributes(error, facts
 
     _, replayed = await twice(shop, program)
     assert replayed is not error
+    return replayed
+
+
+@pytest.mark.parametrize(("error", "facts"), ERRORS, ids=[type(error).__name__ for error, _ in ERRORS])
+@virtual
+async def test_a_replayed_error_keeps_its_class_text_and_attributes(error, facts):
+    replayed = await replay_of(error)
     assert (type(replayed), str(replayed), facts(replayed)) == (type(error), str(error), facts(error))
+
+
+@virtual
+async def test_a_timeout_replays_as_anthropics_error_only_if_it_was_one():
+    for_the_sdk = llm_sdks._also_anthropics(anthropic, ag.BudgetExceeded)
+    assert type(await replay_of(ag.BudgetExceeded("late"))) is ag.BudgetExceeded
+    replayed = await replay_of(for_the_sdk("late", path="call"))
+    assert isinstance(replayed, anthropic.AnthropicError) and isinstance(replayed, ag.BudgetExceeded)
+    assert (str(replayed), replayed.path) == ("late", "call")
+
+
+def test_an_error_whose_class_is_not_loaded_replays_with_all_its_bases():
+    class Both(KeyError, ValueError):
+        pass
+
+    saved = saved_errors.describe(Both("price"), KnownTypes.of_types())
+    replayed = saved_errors.rebuild(saved._replace(classes=("gone:Gone", *saved.classes[1:])), KnownTypes.of_types())
+    assert (type(replayed).__name__, type(replayed).__bases__) == ("Gone", (KeyError, ValueError))
