@@ -84,7 +84,7 @@ def describe(error: BaseException, types: KnownTypes, depth: int = _DEEPEST) -> 
             validation = error.title, error.json(include_url=False)  # type: ignore[attr-defined]
     cause = error.__cause__
     return SavedError(
-        tuple(class_name(kind) for kind in type(error).__mro__ if issubclass(kind, Exception)),
+        tuple(map(class_name, _lineage(type(error)))),
         _safely(str, error),
         _safely(repr, error),
         _encoded(error.args, types, type(error)),
@@ -137,7 +137,7 @@ def rebuild(fields: tuple[Any, ...], types: KnownTypes) -> Exception:
     It has the saved class, or else a class with that name and with those of its bases that are loaded.
     """
     saved = SavedError(*fields)
-    loaded = list(dict.fromkeys(kind for name in saved.classes if (kind := _find(name)) is not None))
+    loaded = list(dict.fromkeys(kind for name in saved.classes if (kind := _find(name, saved.classes)) is not None))
     nearest = tuple(kind for kind in loaded if not any(kind in other.__mro__[1:] for other in loaded))
     if len(nearest) == 1 and nearest[0].__qualname__ == saved.classes[0].partition(":")[2]:
         for text_as_args in (False, True):
@@ -194,8 +194,11 @@ def _validation_error(kind: Any, title: str, errors: str) -> Exception:
     return cast(Exception, kind.from_exception_data(title, [line(each, False) for each in json.loads(errors)]))
 
 
-def _find(name: str) -> type[Exception] | None:
-    """The loaded class with that name, the newest if there are several; or the only one, if it has changed module."""
+def _find(name: str, lineage: tuple[str, ...]) -> type[Exception] | None:
+    """The loaded class with that name, the newest if there are several; or the only one, if it has changed module.
+
+    One that has a base from outside ``lineage`` has not moved: it is another library's, and only has the same name.
+    """
     module, _, qualname = name.partition(":")
     found = vars(sys.modules[module]).get(qualname) if module in sys.modules else None
     if isinstance(found, type) and issubclass(found, Exception):
@@ -210,7 +213,13 @@ def _find(name: str) -> type[Exception] | None:
     exact = [kind for kind in alike if class_name(kind) == name]
     if exact:
         return exact[-1]
-    return alike[0] if len(alike) == 1 and alike[0].__module__ != "builtins" else None
+    names = {each.partition(":")[2] for each in lineage}
+    moved = [kind for kind in alike if {base.__qualname__ for base in _lineage(kind)} <= names]
+    return moved[0] if len(moved) == 1 and moved[0].__module__ != "builtins" else None
+
+
+def _lineage(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if issubclass(base, Exception)]
 
 
 def _is_stand_in(kind: type) -> bool:

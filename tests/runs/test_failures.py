@@ -518,10 +518,22 @@ async def test_a_timeout_replays_as_anthropics_error_only_if_it_was_one():
     assert (str(replayed), replayed.path) == ("late", "call")
 
 
-def test_an_error_whose_class_is_not_loaded_replays_with_all_its_bases():
-    class Both(KeyError, ValueError):
-        pass
+def rebuilt_as(name, error):
+    saved = saved_errors.describe(error, KnownTypes.of_types())
+    return saved_errors.rebuild(saved._replace(classes=(name, *saved.classes[1:])), KnownTypes.of_types())
 
-    saved = saved_errors.describe(Both("price"), KnownTypes.of_types())
-    replayed = saved_errors.rebuild(saved._replace(classes=("gone:Gone", *saved.classes[1:])), KnownTypes.of_types())
-    assert (type(replayed).__name__, type(replayed).__bases__) == ("Gone", (KeyError, ValueError))
+
+class MislaidOrder(KeyError, ValueError):
+    pass
+
+
+@pytest.mark.parametrize(
+    "name", ["NoSuchOrder", "TooManyStrays"], ids=["no class has its name", "another class has it"]
+)
+def test_an_error_whose_class_is_not_loaded_replays_with_all_its_bases_and_no_others(name):
+    replayed = rebuilt_as(f"unloaded:{name}", MislaidOrder("price"))
+    assert (type(replayed).__name__, type(replayed).__bases__) == (name, (KeyError, ValueError))
+
+
+def test_an_error_whose_class_has_changed_module_replays_as_that_class():
+    assert type(rebuilt_as("earlier:MislaidOrder", MislaidOrder("price"))) is MislaidOrder
