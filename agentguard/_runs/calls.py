@@ -328,7 +328,7 @@ class JournaledCall(PlacedCall):
         """Its attempt, whose calls were ``inner``, has failed, and another is about to start."""
         self.journal.failures.retried(error, self.key, inner.root)
         if self.journal.on_retry is not None:
-            self.journal.on_retry(error)
+            self.journal.on_retry(error, self.key)
 
     def falls_back(self, error: Exception) -> None:
         """An effect in the fallback acts on the error, after which the step must not get another try."""

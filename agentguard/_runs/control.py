@@ -78,9 +78,9 @@ class RunControl:
             self.record("inputs", inputs)
         self._scope.on_beat = self._progress.on_beat
         self._scope.on_budget_end = BudgetLog(self.journal.note).add
-        self.journal.on_retry = self._wait_anew
-        if self.journal.is_engine_retry and self.steering.ended_by:
-            self.record("retry", self.steering.ended_by)
+        self.journal.on_retry = lambda error, step: self._wait_anew(self._waits_behind(error), step)
+        if self.journal.is_engine_retry:
+            self._wait_anew(self.steering.ended_by, b"")
         _live[self.journal] = self
         listener.join(self.journal.store, self.journal.run_id, self)
         self._relabel()
@@ -123,9 +123,11 @@ class RunControl:
             if not self._queues[wait.name_digest]:
                 del self._queues[wait.name_digest]
 
-    def _wait_anew(self, error: Exception) -> None:
-        """A step starts over because of ``error``."""
-        if waits := self._waits_behind(error):
+    def _wait_anew(self, waits: tuple[bytes, ...], within: bytes) -> None:
+        """A step, or the whole run, starts over because ``waits`` timed out. Other effects may follow them now."""
+        if waits:
+            # First, so that a crash between the two never leaves a new outcome bound to the old one's effects.
+            self.journal.record((records.UNPIN, tuple((call, 0) for call in waits), within))
             self.record("retry", waits)
 
     def _waits_behind(self, error: BaseException | None) -> tuple[bytes, ...]:

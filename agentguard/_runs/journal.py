@@ -120,8 +120,8 @@ class Journal:
             if isinstance(effect.scope, bytes):
                 self.unplaced_effects.setdefault(effect.scope, {})[call] = effect
         self.closed = False
-        self.on_retry: Callable[[Exception], None] | None = None
-        """Told of each error that makes a step start over."""
+        self.on_retry: Callable[[Exception, bytes], None] | None = None
+        """Told of each error that makes a step start over, and of that step's call."""
         self.is_engine_retry = isinstance(retry, EngineRetry) and retry.attempt > state.engine_attempt
         self._told: set[object] = set()
         self.log = Log(store, lease, lease_seconds, position, acquired_at)

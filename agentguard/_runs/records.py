@@ -21,8 +21,9 @@ Times are Unix times. ``value`` is the codec's bytes. A call's ``parent`` is emp
     BRANCH      group, label, the fields of ``Opener``     a branch or a scan has been entered for the first time
     MOVED       call, parent, place         a saved call has been met in another place
     PIN         call, try, the fields of ``Pin``       a failure was acted on
-    UNPIN       pins, within                a pin is a (call, try); effects after it inside ``within`` stop binding
-    INCOMPLETE  time                        an incomplete scan or plan was acted on
+    UNPIN       pins, within                a pin is a (call, try); effects after it inside ``within`` stop binding.
+                                            A wait that timed out counts as the pin (call, 0)
+    INCOMPLETE  time                        an incomplete scan or plan was acted on. A wait that timed out adds: call
     ESCAPED     pins                        the pinned failures behind the error that ended a session
     RETRY       time                        by a person. A task engine's adds: attempt, refresh, has new arguments
     MATCH       call                        calls of its step replay by position from now on

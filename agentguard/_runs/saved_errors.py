@@ -1,8 +1,7 @@
-"""An error as the journal keeps it, and as a replay makes it again. No module is imported to find a class."""
+"""An error as the journal keeps it, and as a replay makes it again."""
 
 import functools
 import json
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ from agentguard._base.error_facts import attribute, http_headers, http_status
 from agentguard._base.errors import CheckpointError
 from agentguard._codec.decoding import decode
 from agentguard._codec.encoding import encode
-from agentguard._codec.known import KnownTypes, class_name
+from agentguard._codec.known import KnownTypes
+from agentguard._runs.error_classes import lineage_of, loaded_classes, stand_in
 
 _DEEPEST = 4
 _LARGEST_ATTRIBUTE = 1 << 20
@@ -84,7 +84,7 @@ def describe(error: BaseException, types: KnownTypes, depth: int = _DEEPEST) -> 
             validation = error.title, error.json(include_url=False)  # type: ignore[attr-defined]
     cause = error.__cause__
     return SavedError(
-        tuple(map(class_name, _lineage(type(error)))),
+        lineage_of(type(error)),
         _safely(str, error),
         _safely(repr, error),
         _encoded(error.args, types, type(error)),
@@ -137,7 +137,7 @@ def rebuild(fields: tuple[Any, ...], types: KnownTypes) -> Exception:
     It has the saved class, or else a class with that name and with those of its bases that are loaded.
     """
     saved = SavedError(*fields)
-    loaded = list(dict.fromkeys(kind for name in saved.classes if (kind := _find(name, saved.classes)) is not None))
+    loaded = loaded_classes(saved.classes)
     nearest = tuple(kind for kind in loaded if not any(kind in other.__mro__[1:] for other in loaded))
     if len(nearest) == 1 and nearest[0].__qualname__ == saved.classes[0].partition(":")[2]:
         for text_as_args in (False, True):
@@ -147,14 +147,8 @@ def rebuild(fields: tuple[Any, ...], types: KnownTypes) -> Exception:
                     return error
     for bases in (nearest, *zip(loaded)):
         with suppress(Exception):
-            return _build(_reading_as(bases, saved), saved, types, False)
+            return _build(stand_in(saved.classes[0], bases, saved.text, saved.shown), saved, types, False)
     return Exception(saved.text)
-
-
-def _reading_as(bases: tuple[type[Exception], ...], saved: SavedError) -> type[Exception]:
-    module, _, qualname = saved.classes[0].partition(":")
-    body = {"__str__": lambda self: saved.text, "__repr__": lambda self: saved.shown}
-    return type(qualname.rpartition(".")[2], bases, {**body, "__module__": module, "__qualname__": qualname})
 
 
 def _build(kind: type[Exception], saved: SavedError, types: KnownTypes, text_as_args: bool) -> Exception:
@@ -192,38 +186,3 @@ def _validation_error(kind: Any, title: str, errors: str) -> Exception:
     with suppress(KeyError, TypeError):
         return cast(Exception, kind.from_exception_data(title, [line(each, True) for each in json.loads(errors)]))
     return cast(Exception, kind.from_exception_data(title, [line(each, False) for each in json.loads(errors)]))
-
-
-def _find(name: str, lineage: tuple[str, ...]) -> type[Exception] | None:
-    """The loaded class with that name, the newest if there are several; or the only one, if it has changed module.
-
-    One that has a base from outside ``lineage`` has not moved: it is another library's, and only has the same name.
-    """
-    module, _, qualname = name.partition(":")
-    found = vars(sys.modules[module]).get(qualname) if module in sys.modules else None
-    if isinstance(found, type) and issubclass(found, Exception):
-        return found
-    kinds: list[type[Exception]] = [Exception]
-    seen = set(kinds)
-    for kind in kinds:
-        children = [child for child in type.__subclasses__(kind) if child not in seen]
-        seen.update(children)
-        kinds += children
-    alike = [kind for kind in kinds if kind.__qualname__ == qualname and not _is_stand_in(kind)]
-    exact = [kind for kind in alike if class_name(kind) == name]
-    if exact:
-        return exact[-1]
-    names = {each.partition(":")[2] for each in lineage}
-    moved = [kind for kind in alike if {base.__qualname__ for base in _lineage(kind)} <= names]
-    return moved[0] if len(moved) == 1 and moved[0].__module__ != "builtins" else None
-
-
-def _lineage(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if issubclass(base, Exception)]
-
-
-def _is_stand_in(kind: type) -> bool:
-    """Whether the class only borrows its name: from a saved error, or from its base, as those made for an SDK do."""
-    return getattr(vars(kind).get("__str__"), "__module__", None) == __name__ or any(
-        (base.__module__, base.__qualname__) == (kind.__module__, kind.__qualname__) for base in kind.__bases__
-    )

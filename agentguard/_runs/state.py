@@ -87,6 +87,7 @@ class State:
         self.engine_attempt = 0
         self._has_effects = False
         self._pinned_at: dict[PinId, int] = {}
+        self._timed_out_at: dict[PinId, int] = {}
         self._pinned_results: list[bytes] = []
         self._first_setback: int | None = None
         """How many effects came before the first failure or incomplete result that was acted on."""
@@ -255,6 +256,8 @@ class State:
             self._unpin(record[1], record[2])
         elif kind == kinds.INCOMPLETE:
             self._note_setback()
+            if len(record) > 2:
+                self._timed_out_at[record[2], 0] = len(self.effect_order)
         elif kind == kinds.ESCAPED:
             self._escaped = record[1]
         elif len(record) == 2:
@@ -262,8 +265,9 @@ class State:
         else:
             self._retry_for_engine(*record[2:])
 
-    def _unpin(self, pins: Iterable[PinId], within: bytes | None) -> None:
+    def _unpin(self, pins: tuple[PinId, ...], within: bytes | None) -> None:
         starts = [self._pinned_at.pop(pin_id) for pin_id in pins if self.pinned.pop(pin_id, None) is not None]
+        starts += [self._timed_out_at.pop(pin_id) for pin_id in pins if pin_id in self._timed_out_at]
         if starts and within is not None:
             self._waive(min(starts), within)
 

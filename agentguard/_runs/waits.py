@@ -218,7 +218,7 @@ def _conclude(control: RunControl, call: bytes, wait: OpenWait, name: str | None
     else:
         control.record("timed out", call)
         # This lets a retry make other effects than those that follow now.
-        control.journal.record((records.INCOMPLETE, time.time()))
+        control.journal.record((records.INCOMPLETE, time.time(), call))
 
 
 async def _is_at_rest(control: RunControl) -> bool:

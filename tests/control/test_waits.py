@@ -205,6 +205,46 @@ async def test_an_engine_that_retries_because_of_a_timeout_waits_anew_once_for_e
     assert [await waited(attempt) for attempt in (0, 0, 1, 1, 2)] == pytest.approx([110, 0, 100, 0, 100], abs=1)
 
 
+def reminding(made):
+    @ag.step
+    async def do(what: str) -> None:
+        made.append(what)
+
+    async def ask():
+        try:
+            await ag.wait_for("approval", timeout=100)
+        except TimeoutError:
+            await do("remind")
+            runs.signal("r", "approval", "yes")
+            raise
+        await do("ship")
+
+    return ask
+
+
+@virtual
+async def test_a_step_that_acted_on_a_timeout_may_act_otherwise_when_it_is_retried():
+    made = []
+    ask = ag.step(reminding(made), idempotent=True, backoff=0)
+    for _ in range(2):
+        async with ag.resumable("r") as run:
+            await ask()
+        assert (made, run.finished) == (["remind", "ship"], True)
+
+
+@virtual
+async def test_a_run_that_acted_on_a_timeout_may_act_otherwise_when_an_engine_retries_it():
+    made = []
+    ask = reminding(made)
+    with pytest.raises(ag.BudgetExceeded, match="approval"):
+        async with ag.resumable("r", retry=runs.EngineRetry(0)):
+            await ask()
+    for _ in range(2):
+        async with ag.resumable("r", retry=runs.EngineRetry(1)) as run:
+            await ask()
+        assert (made, run.finished) == (["remind", "ship"], True)
+
+
 @virtual
 async def test_retrying_a_run_that_finished_without_its_signal_opens_it_again():
     async def main():

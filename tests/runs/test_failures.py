@@ -3,17 +3,11 @@
 import asyncio
 from contextlib import suppress
 
-import anthropic
 import anyio
-import httpx
-import pydantic
 import pytest
 
 import agentguard as ag
 from agentguard import runs
-from agentguard._codec.known import KnownTypes
-from agentguard._http import llm_sdks
-from agentguard._runs import saved_errors
 from agentguard.scheduling import Plan
 from tests.support import on_virtual_backends, run_virtually, virtual
 
@@ -448,92 +442,3 @@ async def test_a_stream_replays_its_items_and_then_its_error():
 
     assert await twice(shop, program) == ["done", "done"]
     assert shop.effects == [0, "done"]
-
-
-class Unusual(Exception):
-    def __init__(self, *, account):
-        super().__init__(f"no such account: {account}")
-        self.account = account
-
-
-def invalid():
-    try:
-        pydantic.create_model("Order", number=int)(number="many")
-    except pydantic.ValidationError as error:
-        return error
-
-
-def chained():
-    error = RuntimeError("outer")
-    error.__cause__ = KeyError("inner")
-    return error
-
-
-REQUEST = httpx.Request("GET", "http://127.0.0.1/")
-ERRORS = [
-    (FileNotFoundError(2, "No such file", "a.txt"), lambda error: (error.errno, error.filename)),
-    (KeyError("price"), lambda error: error.args),
-    (UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"), lambda error: error.object),
-    (Unusual(account=7), lambda error: error.account),
-    (invalid(), lambda error: [each["loc"] for each in error.errors()]),
-    (chained(), lambda error: repr(error.__cause__)),
-    (ExceptionGroup("both", [KeyError(1), OSError("gone")]), lambda error: list(map(repr, error.exceptions))),
-    (
-        httpx.HTTPStatusError("402", request=REQUEST, response=httpx.Response(402, json={"code": "card"})),
-        lambda error: (error.response.status_code, error.response.json()),
-    ),
-    (ag.BudgetExceeded("late", path="a/b", partial=[1], token=object()), lambda error: (error.path, error.partial)),
-]
-
-
-async def replay_of(error):
-    shop = Shop()
-    shop.error = error
-
-    async def program():
-        try:
-            await shop.in_stock(1)
-        except Exception as raised:
-            await shop.do("refund")
-            return raised
-
-    _, replayed = await twice(shop, program)
-    assert replayed is not error
-    return replayed
-
-
-@pytest.mark.parametrize(("error", "facts"), ERRORS, ids=[type(error).__name__ for error, _ in ERRORS])
-@virtual
-async def test_a_replayed_error_keeps_its_class_text_and_attributes(error, facts):
-    replayed = await replay_of(error)
-    assert (type(replayed), str(replayed), facts(replayed)) == (type(error), str(error), facts(error))
-
-
-@virtual
-async def test_a_timeout_replays_as_anthropics_error_only_if_it_was_one():
-    for_the_sdk = llm_sdks._also_anthropics(anthropic, ag.BudgetExceeded)
-    assert type(await replay_of(ag.BudgetExceeded("late"))) is ag.BudgetExceeded
-    replayed = await replay_of(for_the_sdk("late", path="call"))
-    assert isinstance(replayed, anthropic.AnthropicError) and isinstance(replayed, ag.BudgetExceeded)
-    assert (str(replayed), replayed.path) == ("late", "call")
-
-
-def rebuilt_as(name, error):
-    saved = saved_errors.describe(error, KnownTypes.of_types())
-    return saved_errors.rebuild(saved._replace(classes=(name, *saved.classes[1:])), KnownTypes.of_types())
-
-
-class MislaidOrder(KeyError, ValueError):
-    pass
-
-
-@pytest.mark.parametrize(
-    "name", ["NoSuchOrder", "TooManyStrays"], ids=["no class has its name", "another class has it"]
-)
-def test_an_error_whose_class_is_not_loaded_replays_with_all_its_bases_and_no_others(name):
-    replayed = rebuilt_as(f"unloaded:{name}", MislaidOrder("price"))
-    assert (type(replayed).__name__, type(replayed).__bases__) == (name, (KeyError, ValueError))
-
-
-def test_an_error_whose_class_has_changed_module_replays_as_that_class():
-    assert type(rebuilt_as("earlier:MislaidOrder", MislaidOrder("price"))) is MislaidOrder

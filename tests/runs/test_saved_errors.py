@@ -1,0 +1,158 @@
+"""A replayed error reads as the first one did, and the same ``except`` clauses catch it."""
+
+import anthropic
+import boto3
+import httpx
+import pydantic
+import pytest
+from botocore.stub import Stubber
+
+import agentguard as ag
+from agentguard import sync
+from agentguard._codec.known import KnownTypes
+from agentguard._http import llm_sdks
+from agentguard._runs import saved_errors
+from agentguard._stores.memory import MemoryStore
+from tests.support import virtual
+
+
+class Unusual(Exception):
+    def __init__(self, *, account):
+        super().__init__(f"no such account: {account}")
+        self.account = account
+
+
+def invalid():
+    try:
+        pydantic.create_model("Order", number=int)(number="many")
+    except pydantic.ValidationError as error:
+        return error
+
+
+def chained():
+    error = RuntimeError("outer")
+    error.__cause__ = KeyError("inner")
+    return error
+
+
+REQUEST = httpx.Request("GET", "http://127.0.0.1/")
+ERRORS = [
+    (FileNotFoundError(2, "No such file", "a.txt"), lambda error: (error.errno, error.filename)),
+    (KeyError("price"), lambda error: error.args),
+    (UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"), lambda error: error.object),
+    (Unusual(account=7), lambda error: error.account),
+    (invalid(), lambda error: [each["loc"] for each in error.errors()]),
+    (chained(), lambda error: repr(error.__cause__)),
+    (ExceptionGroup("both", [KeyError(1), OSError("gone")]), lambda error: list(map(repr, error.exceptions))),
+    (
+        httpx.HTTPStatusError("402", request=REQUEST, response=httpx.Response(402, json={"code": "card"})),
+        lambda error: (error.response.status_code, error.response.json()),
+    ),
+    (ag.BudgetExceeded("late", path="a/b", partial=[1], token=object()), lambda error: (error.path, error.partial)),
+]
+
+
+async def replay_of(error):
+    @ag.step(idempotent=True, attempts=1, key=lambda: 0)
+    async def check():
+        raise error
+
+    @ag.step(idempotent=False)
+    async def refund():
+        pass
+
+    store = MemoryStore()
+    for _ in range(2):
+        async with ag.resumable("order", store=store):
+            try:
+                await check()
+            except Exception as raised:
+                await refund()
+                caught = raised
+    assert caught is not error
+    return caught
+
+
+@pytest.mark.parametrize(("error", "facts"), ERRORS, ids=[type(error).__name__ for error, _ in ERRORS])
+@virtual
+async def test_a_replayed_error_keeps_its_class_text_and_attributes(error, facts):
+    replayed = await replay_of(error)
+    assert (type(replayed), str(replayed), facts(replayed)) == (type(error), str(error), facts(error))
+
+
+@virtual
+async def test_a_timeout_replays_as_anthropics_error_only_if_it_was_one():
+    for_the_sdk = llm_sdks._also_anthropics(anthropic, ag.BudgetExceeded)
+    assert type(await replay_of(ag.BudgetExceeded("late"))) is ag.BudgetExceeded
+    replayed = await replay_of(for_the_sdk("late", path="call"))
+    assert isinstance(replayed, anthropic.AnthropicError) and isinstance(replayed, ag.BudgetExceeded)
+    assert (str(replayed), replayed.path) == ("late", "call")
+
+
+def rebuilt_as(name, error):
+    saved = saved_errors.describe(error, KnownTypes.of_types())
+    return saved_errors.rebuild(saved._replace(classes=(name, *saved.classes[1:])), KnownTypes.of_types())
+
+
+class MislaidOrder(KeyError, ValueError):
+    pass
+
+
+@pytest.mark.parametrize(
+    "name", ["NoSuchOrder", "TooManyStrays"], ids=["no class has its name", "another class has it"]
+)
+def test_an_error_whose_class_is_not_loaded_replays_with_all_its_bases_and_no_others(name):
+    replayed = rebuilt_as(f"unloaded:{name}", MislaidOrder("price"))
+    assert (type(replayed).__name__, type(replayed).__bases__) == (name, (KeyError, ValueError))
+
+
+def test_an_error_whose_class_has_changed_module_replays_as_that_class():
+    assert type(rebuilt_as("earlier:MislaidOrder", MislaidOrder("price"))) is MislaidOrder
+
+
+def aws_client(service):
+    keys = {"aws_access_key_id": "none", "aws_secret_access_key": "none", "region_name": "us-east-1"}
+    return boto3.Session(**keys).client(service, endpoint_url="http://127.0.0.1:1")
+
+
+def test_an_aws_error_replays_as_that_of_a_client_which_has_not_been_used_yet():
+    made, asked = [], []
+
+    @sync.step(idempotent=False)
+    def create_table():
+        made.append("orders")
+
+    def main():
+        tables, functions = aws_client("dynamodb"), aws_client("lambda")
+
+        @sync.step(idempotent=True, key=lambda: 0)
+        def describe():
+            asked.append("orders")
+            with Stubber(tables) as stub:
+                stub.add_client_error("describe_table", "ResourceNotFoundException")
+                tables.describe_table(TableName="orders")
+
+        with sync.resumable("set-up") as run:
+            try:
+                describe()
+            except tables.exceptions.ResourceNotFoundException as error:
+                create_table()
+                code = error.response["Error"]["Code"]
+        assert functions.exceptions.ResourceNotFoundException is not tables.exceptions.ResourceNotFoundException
+        return code, run.resumed
+
+    assert [main(), main()] == [("ResourceNotFoundException", False), ("ResourceNotFoundException", True)]
+    assert (asked, made) == (["orders"], ["orders"])
+
+
+@virtual
+async def test_an_error_replays_as_every_class_that_has_its_name():
+    def make_class():
+        class Refused(Exception):
+            pass
+
+        return Refused
+
+    older, newer = make_class(), make_class()
+    assert isinstance(await replay_of(older("no")), older)
+    assert isinstance(await replay_of(newer("no")), newer)
