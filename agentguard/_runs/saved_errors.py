@@ -4,30 +4,23 @@ import functools
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
-from agentguard._base.error_facts import attribute, http_headers, http_status
 from agentguard._base.errors import CheckpointError
 from agentguard._codec.decoding import decode
 from agentguard._codec.encoding import encode
 from agentguard._codec.known import KnownTypes
 from agentguard._runs.error_classes import lineage_of, loaded_classes, stand_in
+from agentguard._runs.saved_http import Answer, Asked, answer_of, http_attributes, request_of
 
 _DEEPEST = 4
+_MOST_WRAPPED = 4
 _LARGEST_ATTRIBUTE = 1 << 20
-_KEPT_HEADERS = ("content-type", "retry-after", "retry-after-ms", "x-should-retry")
 _BUILT_IN_FIELDS = (
-    "errno",
-    "strerror",
-    "filename",
-    "filename2",
-    "encoding",
-    "object",
-    "start",
-    "end",
-    "reason",
-    "name",
+    *("errno", "strerror", "filename", "filename2"),
+    *("encoding", "object", "start", "end", "reason"),
+    *("msg", "text", "lineno", "offset", "end_lineno", "end_offset"),
+    *("name", "path"),
 )
 
 
@@ -44,55 +37,39 @@ class SavedError(NamedTuple):
     cause: Any
     validation: tuple[str, str] | None
     """The title and the errors of pydantic's ``ValidationError``, which has no attributes to set."""
-
-
-@dataclass(frozen=True, slots=True)
-class SavedResponse:
-    """Stands for the HTTP response of a replayed error."""
-
-    status_code: int
-    headers: dict[str, str]
-    text: str
-
-    @property
-    def status(self) -> int:
-        return self.status_code
-
-    def json(self) -> Any:
-        return json.loads(self.text)
+    request: tuple[str, str, str] | None = None
+    wrapped: tuple[tuple[str | int, Any], ...] = ()
+    """The errors that it holds, each with its attribute's name or its place in ``args``."""
 
 
 def describe(error: BaseException, types: KnownTypes, depth: int = _DEEPEST) -> SavedError:
-    fields = {name: getattr(error, name) for name in _fields_of(type(error)) if getattr(error, name, None) is not None}
-    attributes = {
-        name: _encoded(value, types, type(error))
-        for name, value in (fields | vars(error)).items()
-        if not name.startswith("_agentguard")
-    }
-    response, text = None, ""
-    if (status := http_status(error)) is not None:
-        with suppress(Exception):  # A body that was streamed and not read.
-            text = error.response.text if isinstance(error.response.text, str) else ""  # type: ignore[attr-defined]
-        headers = {name: value for name, value in http_headers(error).items() if name in _KEPT_HEADERS}
-        response = status, headers, text[:_LARGEST_ATTRIBUTE]
+    kind, text = type(error), _safely(str, error)
+    fields = {name: getattr(error, name) for name in _fields_of(kind) if getattr(error, name, None) is not None}
+    fields |= {name: value for name, value in vars(error).items() if not name.startswith("_agentguard")}
+    attributes = {name: _encoded(value, types, kind) for name, value in fields.items()}
+    parts: list[tuple[str | int, object]] = [*fields.items(), *enumerate(error.args)]
+    held = [(where, part) for where, part in parts if isinstance(part, Exception)][: _MOST_WRAPPED * (depth > 0)]
+    args = tuple(_safely(str, part) if isinstance(part, Exception) else part for part in error.args)
     members = validation = None
     if isinstance(error, BaseExceptionGroup):
         members = tuple(describe(member, types, depth - 1) for member in error.exceptions)
         attributes["message"] = encode(error.message)
-    elif hasattr(type(error), "from_exception_data"):
+    elif hasattr(kind, "from_exception_data"):
         with suppress(Exception):
             validation = error.title, error.json(include_url=False)  # type: ignore[attr-defined]
     cause = error.__cause__
     return SavedError(
-        lineage_of(type(error)),
-        _safely(str, error),
+        lineage_of(kind),
+        text,
         _safely(repr, error),
-        _encoded(error.args, types, type(error)),
+        _encoded(args, types, kind),
         attributes,
-        response,
+        answer_of(error),
         members,
         describe(cause, types, depth - 1) if isinstance(cause, Exception) and depth > 0 else None,
         validation,
+        request_of(error, text),
+        tuple((where, describe(part, types, min(depth - 1, 1))) for where, part in held),
     )
 
 
@@ -156,18 +133,21 @@ def _build(kind: type[Exception], saved: SavedError, types: KnownTypes, text_as_
     values = {name: _decoded(data, types, kind) for name, data in saved.attributes.items()}
     if saved.validation is not None:
         return _validation_error(kind, *saved.validation)
+    wrapped = {where: rebuild(each, types) for where, each in saved.wrapped}
+    values |= {where: each for where, each in wrapped.items() if isinstance(where, str)}
     error: Exception
     if saved.members is not None and issubclass(kind, ExceptionGroup):
         error = ExceptionGroup.__new__(kind, values.pop("message"), [rebuild(each, types) for each in saved.members])
     else:
         error = next(base for base in kind.__mro__ if base.__module__ == "builtins").__new__(kind)  # type: ignore[call-overload]
         args = None if text_as_args else _decoded(saved.args, types, kind)
-        values["args"] = (saved.text,) if args is None else args
-    if saved.response is not None:
-        if values.get("response", True) is None:
-            values["response"] = SavedResponse(*saved.response)
-        elif saved.response[0] not in (attribute(values, "status_code"), attribute(values, "status")):
-            values["status_code"] = saved.response[0]
+        values["args"] = (saved.text,) if args is None else tuple(wrapped.get(at, each) for at, each in enumerate(args))
+    answer = None if saved.response is None else Answer(*saved.response)
+    remade = http_attributes(None if saved.request is None else Asked(*saved.request), answer)
+    lost = {name for name, data in saved.attributes.items() if data is None}
+    values |= {name: remade[name] for name in lost & remade.keys()}
+    if answer and "response" not in lost and answer.status not in (values.get("status_code"), values.get("status")):
+        values["status_code"] = answer.status
     if saved.cause is not None:
         values["__cause__"] = rebuild(saved.cause, types)
     for name, value in values.items():

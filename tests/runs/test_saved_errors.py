@@ -1,10 +1,14 @@
 """A replayed error reads as the first one did, and the same ``except`` clauses catch it."""
 
+import urllib.error
+from email.message import Message
+
 import anthropic
 import boto3
 import httpx
 import pydantic
 import pytest
+import requests
 from botocore.stub import Stubber
 
 import agentguard as ag
@@ -35,7 +39,43 @@ def chained():
     return error
 
 
-REQUEST = httpx.Request("GET", "http://127.0.0.1/")
+def unparsable():
+    try:
+        compile("print(1 2)", "answer.py", "exec")
+    except SyntaxError as error:
+        return error
+
+
+class Refusal(Exception):
+    def __init__(self):
+        self.status_code, self.headers, self.response = 403, None, None
+
+
+def too_many_requests():
+    headers = Message()
+    headers["Retry-After"] = "7"
+    return urllib.error.HTTPError("http://127.0.0.1/", 429, "Slow down", headers, None)
+
+
+def refused_by_requests():
+    response = requests.Response()
+    response.request = requests.Request("POST", "http://127.0.0.1/pay").prepare()
+    response.status_code, response.reason, response.url = 402, "Payment Required", response.request.url
+    response.headers["Retry-After"], response._content = "7", '{"code": "Zoë"}'.encode()
+    try:
+        response.raise_for_status()
+    except requests.HTTPError as error:
+        return error
+
+
+def exchange(error):
+    request, response = error.request, error.response
+    answer = response.status_code, bool(response), response.headers["Retry-After"], response.content, response.json()
+    return type(response), request.method, str(response.url), *answer
+
+
+REQUEST = httpx.Request("GET", "http://127.0.0.1")
+REFUSAL = httpx.Response(402, headers={"Retry-After": "7"}, json={"code": "Zoë"}, request=REQUEST)
 ERRORS = [
     (FileNotFoundError(2, "No such file", "a.txt"), lambda error: (error.errno, error.filename)),
     (KeyError("price"), lambda error: error.args),
@@ -44,10 +84,12 @@ ERRORS = [
     (invalid(), lambda error: [each["loc"] for each in error.errors()]),
     (chained(), lambda error: repr(error.__cause__)),
     (ExceptionGroup("both", [KeyError(1), OSError("gone")]), lambda error: list(map(repr, error.exceptions))),
-    (
-        httpx.HTTPStatusError("402", request=REQUEST, response=httpx.Response(402, json={"code": "card"})),
-        lambda error: (error.response.status_code, error.response.json()),
-    ),
+    (httpx.HTTPStatusError("402", request=REQUEST, response=REFUSAL), exchange),
+    (refused_by_requests(), exchange),
+    (too_many_requests(), lambda error: (error.code, error.headers["Retry-After"])),
+    (Refusal(), lambda error: (error.status_code, error.headers, error.response)),
+    (urllib.error.URLError(ConnectionRefusedError(111, "no")), lambda error: (type(error.reason), error.args[0].errno)),
+    (unparsable(), lambda error: (error.msg, error.lineno, error.offset, error.text)),
     (ag.BudgetExceeded("late", path="a/b", partial=[1], token=object()), lambda error: (error.path, error.partial)),
 ]
 
@@ -90,8 +132,8 @@ async def test_a_timeout_replays_as_anthropics_error_only_if_it_was_one():
 
 
 def rebuilt_as(name, error):
-    saved = saved_errors.describe(error, KnownTypes.of_types())
-    return saved_errors.rebuild(saved._replace(classes=(name, *saved.classes[1:])), KnownTypes.of_types())
+    saved = saved_errors.describe(error, KnownTypes())
+    return saved_errors.rebuild(saved._replace(classes=(name, *saved.classes[1:])), KnownTypes())
 
 
 class MislaidOrder(KeyError, ValueError):
@@ -156,3 +198,18 @@ async def test_an_error_replays_as_every_class_that_has_its_name():
     older, newer = make_class(), make_class()
     assert isinstance(await replay_of(older("no")), older)
     assert isinstance(await replay_of(newer("no")), newer)
+
+
+def test_a_key_in_a_request_or_a_response_is_not_stored():
+    request = httpx.Request("GET", "http://ann:SECRET@127.0.0.1:81/SECRET?key=SECRET", headers={"x-key": "SECRET"})
+    response = httpx.Response(401, headers={"set-cookie": "SECRET"}, request=request)
+    saved = saved_errors.describe(httpx.HTTPStatusError("401", request=request, response=response), KnownTypes())
+    assert "SECRET" not in repr(saved)
+    assert saved_errors.rebuild(saved, KnownTypes()).request.url == "http://127.0.0.1:81"
+
+
+def test_errors_that_hold_each_other_are_saved():
+    one, other = RuntimeError("one"), RuntimeError("other")
+    one.first = one.second = other
+    other.first = other.second = one
+    assert str(saved_errors.rebuild(saved_errors.describe(one, KnownTypes()), KnownTypes()).second.first) == "one"
