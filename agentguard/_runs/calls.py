@@ -9,8 +9,9 @@ from agentguard._budgets.context import NOTHING, Consumer
 from agentguard._budgets.scope import Scope
 from agentguard._codec.decoding import decode
 from agentguard._codec.encoding import LARGE, encode, encode_if_small
+from agentguard._codec.errors.saved import describe, rebuild
 from agentguard._codec.off_loop import decode_off_loop, encode_off_loop
-from agentguard._runs import divergence, expiries, records, saved_errors
+from agentguard._runs import divergence, expiries, records
 from agentguard._runs.context import CallGroup
 from agentguard._runs.failures import can_be_pinned
 from agentguard._runs.journal import WRITE_GRACE, outlast
@@ -211,7 +212,7 @@ class JournaledCall(PlacedCall):
             return None
         if pin.items is None and (order := self._order()) is not None:
             await order.wait_for_earlier(self.key, self.loop, self.outer.remaining)
-        error = saved_errors.rebuild(pin.detail, self.identity.types)
+        error = rebuild(pin.detail, self.identity.types)
         self.journal.tell_of_replay(f"a failure of step {self.name!r}", error)
         return error
 
@@ -453,7 +454,7 @@ class JournaledCall(PlacedCall):
             patience = 2 * (now - self.began) + min(self.began - self.branch.began, _MOST_AHEAD) + 1
             detail: object = min(patience, _MOST_PATIENCE)
             if kind != records.CANCELLED:
-                detail = saved_errors.describe(error, self.identity.types)
+                detail = describe(error, self.identity.types)
             items = None if self.items is None else self._encode("item", self.items)
             pin = Pin(kind, detail, self._did_nothing(), changes, items)
         failure = Failure((self.key, self.tries), pin, self.group.key, self.strand.task)

@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 import traceback
+import urllib.error
 from contextlib import suppress
 from pathlib import Path
 
@@ -318,6 +319,17 @@ async def test_built_in_errors_keep_their_fields():
     with pytest.raises(SyntaxError) as broken:
         await call(compile, "\n(", "x.py", "exec")
     assert (missing.value.filename, broken.value.lineno) == ("absent", 2)
+
+
+async def test_an_http_error_that_holds_its_connection_keeps_its_class_and_is_retried(events):
+    def fetch():
+        with open(os.devnull, "rb") as connection:
+            raise urllib.error.HTTPError("http://127.0.0.1", 503, "Busy", {"Retry-After": "0"}, connection)
+
+    with pytest.raises(urllib.error.HTTPError, match="503: Busy") as caught:
+        await ag.step(fetch, isolate="process", idempotent=True, attempts=2, backoff=0)()
+    assert (caught.value.code, caught.value.headers["Retry-After"]) == (503, "0")
+    assert [type(event) for event in events].count(ag.events.Retry) == 1
 
 
 async def test_what_cannot_be_pickled_is_named_and_the_worker_lives_on():

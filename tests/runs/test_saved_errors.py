@@ -13,9 +13,9 @@ from botocore.stub import Stubber
 
 import agentguard as ag
 from agentguard import sync
+from agentguard._codec.errors.saved import describe, rebuild
 from agentguard._codec.known import KnownTypes
 from agentguard._http import llm_sdks
-from agentguard._runs import saved_errors
 from agentguard._stores.memory import MemoryStore
 from tests.support import virtual
 
@@ -132,8 +132,8 @@ async def test_a_timeout_replays_as_anthropics_error_only_if_it_was_one():
 
 
 def rebuilt_as(name, error):
-    saved = saved_errors.describe(error, KnownTypes())
-    return saved_errors.rebuild(saved._replace(classes=(name, *saved.classes[1:])), KnownTypes())
+    saved = describe(error, KnownTypes())
+    return rebuild(saved._replace(classes=(name, *saved.classes[1:])), KnownTypes())
 
 
 class MislaidOrder(KeyError, ValueError):
@@ -203,13 +203,13 @@ async def test_an_error_replays_as_every_class_that_has_its_name():
 def test_a_key_in_a_request_or_a_response_is_not_stored():
     request = httpx.Request("GET", "http://ann:SECRET@127.0.0.1:81/SECRET?key=SECRET", headers={"x-key": "SECRET"})
     response = httpx.Response(401, headers={"set-cookie": "SECRET"}, request=request)
-    saved = saved_errors.describe(httpx.HTTPStatusError("401", request=request, response=response), KnownTypes())
+    saved = describe(httpx.HTTPStatusError("401", request=request, response=response), KnownTypes())
     assert "SECRET" not in repr(saved)
-    assert saved_errors.rebuild(saved, KnownTypes()).request.url == "http://127.0.0.1:81"
+    assert rebuild(saved, KnownTypes()).request.url == "http://127.0.0.1:81"
 
 
 def test_errors_that_hold_each_other_are_saved():
     one, other = RuntimeError("one"), RuntimeError("other")
     one.first = one.second = other
     other.first = other.second = one
-    assert str(saved_errors.rebuild(saved_errors.describe(one, KnownTypes()), KnownTypes()).second.first) == "one"
+    assert str(rebuild(describe(one, KnownTypes()), KnownTypes()).second.first) == "one"

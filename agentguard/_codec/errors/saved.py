@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, cast
 from agentguard._base.errors import CheckpointError
 from agentguard._codec.decoding import decode
 from agentguard._codec.encoding import encode
+from agentguard._codec.errors.classes import lineage_of, loaded_classes, stand_in
+from agentguard._codec.errors.exchanges import Answer, Asked, answer_of, http_attributes, request_of
 from agentguard._codec.known import KnownTypes
-from agentguard._runs.error_classes import lineage_of, loaded_classes, stand_in
-from agentguard._runs.saved_http import Answer, Asked, answer_of, http_attributes, request_of
 
 _DEEPEST = 4
 _MOST_WRAPPED = 4
@@ -126,6 +126,20 @@ def rebuild(fields: tuple[Any, ...], types: KnownTypes) -> Exception:
         with suppress(Exception):
             return _build(stand_in(saved.classes[0], bases, saved.text, saved.shown), saved, types, False)
     return Exception(saved.text)
+
+
+class Portable:
+    """Is unpickled as a copy of an error that cannot be pickled itself."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._saved = describe(error, KnownTypes())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _arrive, (self._saved,)
+
+
+def _arrive(saved: SavedError) -> Exception:
+    return rebuild(saved, KnownTypes())
 
 
 def _build(kind: type[Exception], saved: SavedError, types: KnownTypes, text_as_args: bool) -> Exception:
