@@ -8,6 +8,7 @@ the tag, then the value's parts. Tags and parts are a stored format: add new one
 import functools
 import sys
 from collections.abc import Callable, Iterable
+from datetime import timedelta, timezone
 from importlib import import_module
 from itertools import chain
 from typing import Any, NamedTuple
@@ -119,6 +120,25 @@ def _split_defaultdict(value: Any) -> tuple[str, dict[Any, Any]]:
 
 
 _CLOCK = ("hour", "minute", "second", "microsecond", "tzinfo", "fold")
+_LOCAL_ZONE = TypeForm(39, "dateutil.tz", "tzlocal", lambda zone: ())
+_datetime_parts = _attributes("year", "month", "day", *_CLOCK)
+
+
+def _split_datetime(moment: Any) -> list[Any]:
+    """The local zone is stored as the offset that it had, since the machine that loads it may be in another."""
+    parts = _datetime_parts(moment)
+    if moment.tzinfo is not None and form_of(type(moment.tzinfo)) is _LOCAL_ZONE:
+        parts[-2] = moment.utcoffset()
+    return parts
+
+
+def _build_datetime(cls: Any, *parts: Any) -> Any:
+    *clock, zone, fold = parts
+    if not isinstance(zone, timedelta):
+        return cls(*clock, zone, fold=fold)
+    local = cls(*clock, builder(_LOCAL_ZONE.tag)(), fold=fold)
+    return local if local.utcoffset() == zone else local.replace(tzinfo=timezone(zone))
+
 
 FORMS = (
     TypeForm(
@@ -148,7 +168,7 @@ FORMS = (
         23, "collections", "defaultdict", _split_defaultdict, lambda cls, name, items: cls(_FACTORIES[name], items)
     ),
     TypeForm(24, "types", "SimpleNamespace", lambda value: (vars(value),), lambda cls, items: cls(**items)),
-    TypeForm(30, "datetime", "datetime", _attributes("year", "month", "day", *_CLOCK), _with_fold),
+    TypeForm(30, "datetime", "datetime", _split_datetime, _build_datetime),
     TypeForm(31, "datetime", "date", _attributes("year", "month", "day")),
     TypeForm(32, "datetime", "time", _attributes(*_CLOCK), _with_fold),
     TypeForm(33, "datetime", "timedelta", _attributes("days", "seconds", "microseconds")),
@@ -156,6 +176,10 @@ FORMS = (
     TypeForm(35, "zoneinfo", "ZoneInfo", _split_zone, _build_zone),
     # What pydantic gives every time that it parses with an offset.
     TypeForm(36, "pydantic_core", "TzInfo", lambda zone: (zone.utcoffset(None).total_seconds(),)),
+    # What boto3 gives every time in a response.
+    TypeForm(37, "dateutil.tz", "tzutc", lambda zone: ()),
+    TypeForm(38, "dateutil.tz", "tzoffset", lambda zone: (zone.tzname(None), zone.utcoffset(None))),
+    _LOCAL_ZONE,
     TypeForm(40, "decimal", "Decimal", _text),
     TypeForm(
         41, "fractions", "Fraction", _attributes("numerator", "denominator"), lambda cls, top, under: cls(top, under)
@@ -187,6 +211,12 @@ def form_of(cls: type) -> TypeForm | None:
             return None
         _by_class[cls] = form
     return form
+
+
+def give_way(cls: type) -> None:
+    """Let a class of dateutil's be registered. Runs that were saved with it registered know it by that form."""
+    if (form := form_of(cls)) is not None and form.module == "dateutil.tz":
+        del BY_NAME[form.name], _by_class[cls]
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 
 from agentguard._base import checks
 from agentguard._codec import instances, known
-from agentguard._codec.forms import form_of
+from agentguard._codec.forms import form_of, give_way
 
 T = TypeVar("T")
 
@@ -39,6 +39,8 @@ def register_type(cls: Any = None, /, *, encode: Any = None, decode: Any = None)
         return functools.partial(register_type, encode=encode, decode=decode)
     if not isinstance(cls, type):
         raise TypeError(f"register_type needs a class, not an instance of {type(cls).__name__}")
+    if encode is not None:
+        give_way(cls)
     if form_of(cls) or cls in (type(None), bool, float, str, bytes, list):
         if encode is not None:
             raise ValueError(f"encode cannot be given for {cls.__name__}, which already has a stored form")

@@ -13,6 +13,7 @@ import msgpack
 import numpy as np
 import pydantic
 import pytest
+from dateutil import tz
 
 from agentguard import CheckpointError, CorruptData
 from agentguard._codec.encoding import Encoder, encode_if_small
@@ -68,6 +69,45 @@ def nested(wrap, levels):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_value_comes_back_exactly(name):
     assert exact(round_trip(SAMPLES[name])) == exact(SAMPLES[name])
+
+
+@pytest.mark.parametrize("zone", [tz.tzutc(), tz.tzlocal(), tz.tzoffset(None, 7200), tz.tzoffset("NST", -12600)])
+def test_the_times_in_a_boto3_response_come_back_exactly(zone):
+    response = {"LastModified": dt.datetime(2024, 7, 1, 12, tzinfo=zone)}
+    assert repr(round_trip(response)) == repr(response)
+    assert fingerprint(round_trip(response)) == fingerprint(response)
+
+
+def test_a_local_time_is_the_same_moment_on_a_machine_in_another_zone():
+    code = """
+        import datetime, os, time
+        from dateutil import tz
+        from agentguard.stores.codec import decode, encode
+
+        def move_to(zone):
+            os.environ["TZ"] = zone
+            time.tzset()
+
+        move_to("EST5")
+        saved = encode(datetime.datetime(2024, 7, 1, 12, tzinfo=tz.tzlocal()))
+        move_to("JST-9")
+        print(decode(saved).isoformat())
+    """
+    assert python(code) == "2024-07-01T12:00:00-05:00"
+
+
+def test_a_zone_that_the_program_registers_keeps_the_form_that_it_was_given():
+    code = """
+        import datetime
+        from dateutil import tz
+        from agentguard.stores.codec import decode, encode, register_type
+
+        moment = datetime.datetime(2024, 7, 1, tzinfo=tz.tzutc())
+        before = encode(moment)
+        register_type(tz.tzutc, encode=lambda zone: "my form", decode=lambda saved: tz.tzutc())
+        print(b"my form" in encode(moment), decode(encode(moment)) == decode(before) == moment)
+    """
+    assert python(code) == "True True"
 
 
 def test_each_sample_also_comes_back_alone_and_inside_plain_data():
