@@ -68,8 +68,9 @@ async def wait_for_replay(attempt: Attempt) -> tuple[Any, Exception | None]:
             await call.consumer.take(call.decode(pin.items))
         error = await call.replay_failure()
     if error is not None and (pin is None or pin.kind != records.FELL_BACK or not attempt.spec.fallbacks):
-        if attempt.spec.attempts > 1 and pin is not None and attempt.spec.retries_on(error):
-            mark_exhausted(error, outer)
+        with suppress(Exception):  # retry_on may read an attribute that could not be saved.
+            if attempt.spec.attempts > 1 and pin is not None and attempt.spec.retries_on(error):
+                mark_exhausted(error, outer)
         raise error
     if error is None and not attempt.spec.idempotent and not call.unsettled:
         await call.refuse_if_diverged()

@@ -1,10 +1,14 @@
 """A replayed error reads as the first one did, and the same ``except`` clauses catch it."""
 
+import asyncio
+import socket
+import threading
 import urllib.error
 from email.message import Message
 
 import anthropic
 import boto3
+import grpc
 import httpx
 import pydantic
 import pytest
@@ -94,8 +98,8 @@ ERRORS = [
 ]
 
 
-async def replay_of(error):
-    @ag.step(idempotent=True, attempts=1, key=lambda: 0)
+async def replay_of(error, **options):
+    @ag.step(idempotent=True, key=lambda: 0, **{"attempts": 1, **options})
     async def check():
         raise error
 
@@ -213,3 +217,27 @@ def test_errors_that_hold_each_other_are_saved():
     one.first = one.second = other
     other.first = other.second = one
     assert str(rebuild(describe(one, KnownTypes()), KnownTypes()).second.first) == "one"
+
+
+def call_nobody():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with grpc.insecure_channel(f"127.0.0.1:{deaf.getsockname()[1]}", [("grpc.enable_http_proxy", 0)]) as channel:
+            channel.unary_unary("/shop/Stock")(b"")
+
+
+def test_a_grpc_error_keeps_its_code_in_a_replay_and_from_a_worker():
+    # Called in a worker, since gRPC's threads would stay in this process and disturb the tests that fork.
+    with pytest.raises(grpc.RpcError) as caught:
+        sync.step(call_nobody, isolate="process")()
+    replayed = asyncio.run(replay_of(caught.value, attempts=2, backoff=0))
+    assert caught.value.code() is replayed.code() is grpc.StatusCode.UNAVAILABLE
+    assert "127.0.0.1" in replayed.details()
+
+
+@virtual
+async def test_a_replay_survives_a_retry_rule_that_reads_what_was_not_saved():
+    error = RuntimeError("busy")
+    error.lock = threading.Lock()
+    replayed = await replay_of(error, attempts=2, retry_on=lambda error: error.lock.locked())
+    assert (type(replayed), str(replayed)) == (RuntimeError, "busy")

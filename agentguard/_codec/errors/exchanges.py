@@ -10,7 +10,7 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from agentguard._base.error_facts import attribute, http_headers, http_status
+from agentguard._base.error_facts import attribute, class_names, http_headers, http_status
 
 _KEPT_HEADERS = ("content-type", "retry-after", "retry-after-ms", "x-should-retry")
 _LONGEST_BODY = 1 << 20
@@ -100,3 +100,16 @@ def _for_requests(library: Any, asked: Asked, answer: Answer | None) -> dict[str
         response.raw, response.encoding = io.BytesIO(answer.text.encode()), "utf-8"
         response.headers.update(answer.headers)
     return found
+
+
+def rpc_status_of(error: Any) -> tuple[str, str] | None:
+    """The name of a gRPC error's code, and its details."""
+    if "grpc.RpcError" in class_names(error):
+        with suppress(Exception):
+            return error.code().name, error.details()
+    return None
+
+
+def rpc_methods(code: str, details: str) -> dict[str, Any]:
+    """gRPC's own read the state of a live call."""
+    return {"code": lambda: sys.modules["grpc"].StatusCode[code], "details": lambda: details}

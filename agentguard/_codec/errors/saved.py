@@ -10,7 +10,15 @@ from agentguard._base.errors import CheckpointError
 from agentguard._codec.decoding import decode
 from agentguard._codec.encoding import encode
 from agentguard._codec.errors.classes import lineage_of, loaded_classes, stand_in
-from agentguard._codec.errors.exchanges import Answer, Asked, answer_of, http_attributes, request_of
+from agentguard._codec.errors.exchanges import (
+    Answer,
+    Asked,
+    answer_of,
+    http_attributes,
+    request_of,
+    rpc_methods,
+    rpc_status_of,
+)
 from agentguard._codec.known import KnownTypes
 
 _DEEPEST = 4
@@ -40,6 +48,7 @@ class SavedError(NamedTuple):
     request: tuple[str, str, str] | None = None
     wrapped: tuple[tuple[str | int, Any], ...] = ()
     """The errors that it holds, each with its attribute's name or its place in ``args``."""
+    rpc_status: tuple[str, str] | None = None
 
 
 def describe(error: BaseException, types: KnownTypes, depth: int = _DEEPEST) -> SavedError:
@@ -70,6 +79,7 @@ def describe(error: BaseException, types: KnownTypes, depth: int = _DEEPEST) -> 
         validation,
         request_of(error, text),
         tuple((where, describe(part, types, min(depth - 1, 1))) for where, part in held),
+        rpc_status_of(error),
     )
 
 
@@ -133,6 +143,7 @@ class Portable:
 
     def __init__(self, error: BaseException) -> None:
         self._saved = describe(error, KnownTypes())
+        self.has_status = self._saved.response is not None or self._saved.rpc_status is not None
 
     def __reduce__(self) -> tuple[object, ...]:
         return _arrive, (self._saved,)
@@ -162,6 +173,8 @@ def _build(kind: type[Exception], saved: SavedError, types: KnownTypes, text_as_
     values |= {name: remade[name] for name in lost & remade.keys()}
     if answer and "response" not in lost and answer.status not in (values.get("status_code"), values.get("status")):
         values["status_code"] = answer.status
+    if saved.rpc_status is not None:
+        values |= rpc_methods(*saved.rpc_status)
     if saved.cause is not None:
         values["__cause__"] = rebuild(saved.cause, types)
     for name, value in values.items():

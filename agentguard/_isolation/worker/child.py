@@ -16,7 +16,6 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any
 
-from agentguard._base.error_facts import http_status
 from agentguard._base.errors import BudgetExceeded, WorkerDied, leaves
 from agentguard._base.logs import log
 from agentguard._budgets.context import CallContext, Cleanup
@@ -272,10 +271,10 @@ def _pickle_error(error: BaseException, path: str) -> bytes:
     try:
         return Homebound().dumps((error, None))
     except Exception as failure:
-        if http_status(error) is not None:  # It holds its connection, and its status decides whether it is retried.
-            from agentguard._codec.errors.saved import Portable
+        from agentguard._codec.errors.saved import Portable
 
-            return pickle.dumps((Portable(error), None))
+        if (portable := Portable(error)).has_status:  # It holds its connection, and its status decides on a retry.
+            return pickle.dumps((portable, None))
         return pickle.dumps(
             (pickling.unsendable(f"the {type(error).__name__} that step {path!r} raised", failure), None)
         )
