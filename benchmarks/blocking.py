@@ -54,3 +54,30 @@ def command():
         subprocess.run(["true"], capture_output=True, timeout=10, check=False)
 
     return interleave({"ours": lambda: ag.run_process(["true"]), "subprocess.run": by_hand}, 30)
+
+
+def stream(count=200):
+    def items():
+        yield from range(count)
+
+    def by_hand():
+        source = items()
+        while pool.submit(next, source, None).result(10) is not None:
+            pass
+
+    ag.configure(thread_pools=False)
+    step = ag.step(items, timeout=10)
+    with ThreadPoolExecutor(1) as pool:
+        times = interleave({"ours": lambda: list(step()), "`next` in a ThreadPoolExecutor": by_hand}, 1)
+    return {name: took / count for name, took in times.items()}
+
+
+def scan(count=1000):
+    ag.configure(thread_pools=False)
+    step = ag.step(abs, timeout=10, idempotent=True)
+    with ThreadPoolExecutor(8) as pool:
+        calls = {
+            "ours": lambda: ag.scan(step, range(count)),
+            "ThreadPoolExecutor.map": lambda: list(pool.map(abs, range(count))),
+        }
+        return {name: took / count for name, took in interleave(calls, 1).items()}

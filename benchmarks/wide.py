@@ -182,6 +182,8 @@ ROWS = {
     "Blocking `run_process`": (blocking.command,),
     "Step with a learned limit, history included": (learned_step,),
     "An item of a stream": (stream,),
+    "An item of a blocking stream": (blocking.stream,),
+    "An item of a blocking scan": (blocking.scan,),
     "An item of a scan of 100": (scan, 100),
     "An item of a scan of 1,000,000": (scan, 1_000_000),
     "Durable step that is not idempotent": (effect,),

@@ -15,6 +15,7 @@ import pytest
 import agentguard as ag
 from agentguard import runs
 from agentguard._runs import records, retention
+from agentguard._runs.writer import Log
 from agentguard._steps.identity import scalars_digest
 from agentguard._stores.memory import MemoryStore
 from agentguard.stores import open_store
@@ -243,6 +244,18 @@ async def test_a_step_after_its_run_has_ended_is_refused():
 
     async with ag.resumable("run"):
         task = asyncio.create_task(late())
+    with pytest.raises(ag.CheckpointError, match="has ended"):
+        await task
+    assert calls == []
+
+
+@virtual
+async def test_a_step_does_not_start_if_its_run_ends_while_it_confirms_the_lease(monkeypatch):
+    step, calls = counted(lambda: None)
+    monkeypatch.setattr(Log, "may_have_lapsed", lambda log: True)
+    async with ag.resumable("run"):
+        task = asyncio.create_task(step())
+        await asyncio.sleep(0)
     with pytest.raises(ag.CheckpointError, match="has ended"):
         await task
     assert calls == []
