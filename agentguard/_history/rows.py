@@ -1,6 +1,8 @@
 """One attempt, as history remembers it."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 Features = Mapping[str, float | str | bool | None]
@@ -64,3 +66,18 @@ def as_columns(rows: Sequence[HistoryRow]) -> Columns:
 
 def as_rows(columns: Columns) -> Iterator[HistoryRow]:
     return map(HistoryRow._make, zip(*(columns[field] for field in HistoryRow._fields), strict=True))
+
+
+def plain_features(features: Mapping[str, object]) -> dict[str, float | str | bool]:
+    """As they are stored and predicted from: unknown ones left out, and anything but a number as its text."""
+    plain: dict[str, float | str | bool] = {}
+    for name in sorted(features, key=str):
+        value = features[name]
+        if isinstance(value, str | bool):
+            plain[str(name)] = value
+        elif isinstance(value, float | int | Real):
+            if math.isfinite(value):
+                plain[str(name)] = float(value)
+        elif value is not None:
+            plain[str(name)] = str(value)
+    return plain

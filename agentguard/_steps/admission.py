@@ -1,19 +1,22 @@
 """What comes before an attempt's body when history is on: a slot, a prediction, and the journal's leave."""
 
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from math import inf, isfinite
-from typing import Any
+from typing import Any, TypeVar
 
 from agentguard._base.errors import BudgetExceeded
 from agentguard._base.logs import log
 from agentguard._budgets.protocols import Work
 from agentguard._budgets.scope import Scope, work_inside
+from agentguard._history.rows import Features, plain_features
 from agentguard._learning import live
 from agentguard._steps.attempt import Attempt
 from agentguard._steps.options import Spec
 from agentguard._steps.scan_worker import ScanWorker
 from agentguard._telemetry import spans
 from agentguard._telemetry.events import SlaRisk, emit
+
+T = TypeVar("T")
 
 UNLIKELY = 0.5
 HOPELESS = 0.05
@@ -24,21 +27,40 @@ def describe(spec: Spec, args: tuple[object, ...], kwargs: dict[str, object], ou
     """A call as history and predictions see it."""
     work = work_inside(outer, spec.name)
     work.priority, work.origin = spec.priority, spec.origin
-    if spec.size or spec.tenant or spec.features:
-        try:
-            if spec.tenant and (tenant := spec.tenant(*args, **kwargs)) is not None:
-                work.tenant = str(tenant)
-            if spec.features:
-                work.features = dict(spec.features(*args, **kwargs))
-            if spec.size and (size := spec.size(*args, **kwargs)) is not None and isfinite(size) and size >= 0:
-                work.size = float(size)
-        except Exception as error:
-            # A hint for prediction must not fail the work, whose own error will be the clearer one.
-            if not spec.warned_of_hints:
-                spec.warned_of_hints = True
-                message = "size=, tenant= or features= of step %r raised %s, and counts as unknown"
-                log.warning(message, spec.name, type(error).__name__)
+    if spec.tenant:
+        work.tenant = _hint(spec, "tenant", spec.tenant, str, args, kwargs)
+    if spec.features:
+        work.features = _hint(spec, "features", spec.features, _as_features, args, kwargs)
+    if spec.size:
+        work.size = _hint(spec, "size", spec.size, _as_size, args, kwargs)
     return work
+
+
+def _hint(
+    spec: Spec,
+    option: str,
+    function: Callable[..., object],
+    convert: Callable[[Any], T],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> T | None:
+    try:
+        value = function(*args, **kwargs)
+        return None if value is None else convert(value)
+    except Exception as error:
+        # A hint for prediction must not fail the work, whose own error will be the clearer one.
+        if not spec.warned_of_hints:
+            spec.warned_of_hints = True
+            log.warning("%s= of step %r raised %s, and counts as unknown", option, spec.name, type(error).__name__)
+        return None
+
+
+def _as_features(features: Mapping[str, object]) -> Features:
+    return plain_features(dict(features))
+
+
+def _as_size(size: float) -> float | None:
+    return float(size) if isfinite(size) and size >= 0 else None
 
 
 def admit_and_run(attempt: Attempt, work: Work) -> Coroutine[Any, Any, Any]:

@@ -84,7 +84,7 @@ def step(
     key: Callable[..., object] | None = None,
     size: Callable[..., float | None] | None = None,
     tenant: Callable[..., object] | None = None,
-    features: Callable[..., Mapping[str, float | str | bool | None]] | None = None,
+    features: Callable[..., Mapping[str, object] | None] | None = None,
     priority: int = 0,
     pool: Slots | None = None,
     refuse_hopeless: bool = False,

@@ -43,7 +43,7 @@ class StepOptions(TypedDict, total=False):
     key: Callable[..., object] | None
     size: Callable[..., float | None] | None
     tenant: Callable[..., object] | None
-    features: Callable[..., Mapping[str, float | str | bool | None]] | None
+    features: Callable[..., Mapping[str, object] | None] | None
     priority: int
     pool: Slots | None
     refuse_hopeless: bool

@@ -2,6 +2,8 @@ import math
 import os
 import random
 import threading
+from http import HTTPMethod
+from pathlib import Path
 
 import anyio
 import pytest
@@ -119,6 +121,27 @@ def test_a_row_holds_all_that_was_known(store):
     assert (row.load, row.source, row.p50) == (0.25, "profile", pytest.approx(10, rel=0.2))
     assert row.p50 < row.p95 < limit
     assert (earlier[0].source, earlier[0].p50) == ("default", None)
+
+
+@pytest.mark.parametrize(
+    "hints",
+    [
+        {"features": lambda seconds: None},
+        {"features": lambda seconds: {"folder": Path("src"), "status": HTTPMethod.GET}},
+        {"features": lambda seconds: 1 / 0},
+        {"tenant": lambda seconds: 1 / 0},
+    ],
+    ids=["no features", "features that are objects", "features raises", "tenant raises"],
+)
+def test_a_size_counts_whatever_becomes_of_the_other_hints(hints):
+    tool = sleeper(default=600, size=lambda seconds: seconds * 1000, **hints)
+
+    async def main():
+        await call_each(tool, [2, 100] * 100)
+        return await tool(2), await tool(100)
+
+    for_small, for_large = run(main)
+    assert for_small < 20 and for_large > 100
 
 
 def test_a_sudden_doubling_is_followed():

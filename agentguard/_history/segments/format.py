@@ -12,14 +12,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
-from numbers import Real
 from typing import Any, NamedTuple
 
 import msgpack
 
 from agentguard._base.errors import CorruptData
 from agentguard._codec.seals import seal, unseal
-from agentguard._history.rows import Columns, Features, HistoryRow
+from agentguard._history.rows import Columns, Features, HistoryRow, plain_features
 
 _VERSION = 1
 _SAMPLE = 2048
@@ -172,24 +171,10 @@ def _packed_features(maps: Sequence[Features | None]) -> list[bytes | None]:
     pack = msgpack.Packer(unicode_errors="surrogatepass").pack
     identities = list(map(id, maps))
     packed = {
-        identity: pack(plain) if features and (plain := _plain(features)) else None
+        identity: pack(plain) if features and (plain := plain_features(features)) else None
         for identity, features in dict(zip(identities, maps, strict=True)).items()
     }
     return list(map(packed.__getitem__, identities))
-
-
-def _plain(features: Features) -> dict[str, float | str | bool]:
-    plain: dict[str, float | str | bool] = {}
-    for name in sorted(features, key=str):
-        value = features[name]
-        if isinstance(value, str | bool):
-            plain[str(name)] = value
-        elif isinstance(value, float | int | Real):
-            if math.isfinite(value):
-                plain[str(name)] = float(value)
-        elif value is not None:
-            plain[str(name)] = str(value)
-    return plain
 
 
 def _joined(ranges: Iterable[tuple[int, int]]) -> Ranges:
