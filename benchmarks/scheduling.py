@@ -13,7 +13,7 @@ import logging
 import random
 import time
 from collections import defaultdict, deque
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from statistics import fmean, median, quantiles
 
@@ -173,9 +173,13 @@ async def run_steps(path):
     return await asyncio.gather(*map(call, replay.rows))
 
 
-async def run_pool(path, slots, utilisation, seed):
+async def run_pool(path, slots, utilisation, tenants, seed):
     """The waits of Poisson arrivals, in the pool and first come, first served."""
     replay, rng, pool, starts = Replay(path), random.Random(seed), Pool(slots), []
+    if not tenants:
+        replay.history, replay.rows = (
+            [row._replace(tenant=None) for row in rows] for rows in (replay.history, replay.rows)
+        )
     await replay.learn()
     rate, arrivals, free_at, in_order = (
         utilisation * slots / fmean(row.duration for row in replay.rows),
@@ -227,12 +231,19 @@ def plans(paths):
 
 
 def pool(paths):
-    table("Slots", "Busy", "Mean wait", "First-come's", "Ratio", "Longest wait", "First-come's")
-    for slots, utilisation in ((4, 0.8), (4, 0.9), (4, 0.95), (1, 0.9), (16, 0.9)):
-        runs = [virtually(run_pool, paths["agent_tool_calls"], slots, utilisation, seed) for seed in (1, 2)]
+    table("Slots", "Busy", "Tenants", "Mean wait", "First-come's", "Ratio", "Longest wait", "First-come's")
+    for (slots, utilisation), tenants in product(((1, 0.9), (4, 0.8), (4, 0.95), (16, 0.9)), (False, True)):
+        runs = [virtually(run_pool, paths["agent_tool_calls"], slots, utilisation, tenants, seed) for seed in (1, 2)]
         ours, theirs = ([wait for run in runs for wait in run[side]] for side in (0, 1))
         means, longest = ([f"{figure(waits):,.0f} s" for waits in (ours, theirs)] for figure in (fmean, max))
-        line(slots, f"{utilisation:.0%}", *means, f"{fmean(ours) / fmean(theirs):.2f}", *longest)
+        line(
+            slots,
+            f"{utilisation:.0%}",
+            "yes" if tenants else "no",
+            *means,
+            f"{fmean(ours) / fmean(theirs):.2f}",
+            *longest,
+        )
 
 
 def promises(paths):
