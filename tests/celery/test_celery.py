@@ -8,6 +8,7 @@ import redis
 
 import agentguard as ag
 from agentguard_celery import RemoteError
+from agentguard_celery.stops import Stops
 from tests.support import eventually, run_really
 
 
@@ -35,7 +36,9 @@ def test_a_redelivered_task_resumes(tasks, name):
     assert tasks.log() == ["pay", "crash"]
 
 
-def test_a_remote_step_passes_on_errors_and_is_stopped_at_the_deadline(tasks):
+def test_a_remote_step_passes_on_errors_and_is_stopped_at_the_deadline(tasks, monkeypatch):
+    # The caller's request to stop would race with the worker's own deadline, which is what is tested here.
+    monkeypatch.setattr(Stops, "request", lambda stops, keys: None)
     misbehave = tasks.guard.remote(tasks.misbehave)
 
     async def main():

@@ -15,6 +15,7 @@ from openai.types.chat import ParsedChatCompletion
 from openai.types.responses import ParsedResponse
 
 from agentguard import CheckpointError
+from agentguard._codec import known
 from agentguard.stores.codec import KnownTypes, decode, encode, fingerprint
 
 IMPORTS = """
@@ -34,6 +35,8 @@ class Item:
 @pytest.fixture
 def program_of(monkeypatch):
     """Load source text as the module ``shop``, as each new process would."""
+    before = set(known.registered)
+    monkeypatch.setattr(known, "_registry", known._registry)
 
     def load(*sources, future=False):
         module = types.ModuleType("shop")
@@ -42,7 +45,9 @@ def program_of(monkeypatch):
         exec(header + IMPORTS + "\n".join(map(textwrap.dedent, sources)), vars(module))
         return module
 
-    return load
+    yield load
+    for cls in known.registered.keys() - before:
+        del known.registered[cls]
 
 
 def comes_back(value, step):
