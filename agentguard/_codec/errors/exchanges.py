@@ -1,4 +1,4 @@
-"""The request and the response in a saved error. Their credentials, cookies and other headers are never stored."""
+"""The request and the response in a saved error. Most of their headers are left out, since they may hold keys."""
 
 import io
 import json
