@@ -163,7 +163,7 @@ class Story:
         if state.unsettled - state.interrupted.keys() if live else state.unsettled:
             return Label("unsettled")
         if live:
-            return Label("waiting" if waits and self.ending is None else "running")
+            return Label("waiting" if waits and self.ending in (None, "waiting") else "running")
         if self.ending == "waiting":
             return parked_label(waits)
         return Label("interrupted" if self.ending is None or self._amended else AFTER_SESSION[self.ending])

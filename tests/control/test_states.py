@@ -10,6 +10,7 @@ import pytest
 
 import agentguard as ag
 from agentguard import runs
+from agentguard._stores.memory import MemoryStore
 from tests.stores.servers import shared_store_url as shared_store_url
 from tests.stores.servers import store_url as store_url
 from tests.support import eventually, on_real_backends, run_really, start_script, virtual
@@ -205,3 +206,18 @@ def test_progress_is_the_scans_and_not_its_items():
     asyncio.run(main())
     assert (seen[0].total, seen[0].eta is not None) == (10, True)
     assert runs.inspect_run("r").progress == runs.RunProgress(10, 10, None)
+
+
+@virtual
+async def test_a_run_that_has_parked_is_waiting_while_it_gives_up_its_lease():
+    seen = []
+
+    class Watched(MemoryStore):
+        def release(self, lease, *, finished):
+            listed = [entry.state for entry in runs.list_runs(state="waiting", store=self)]
+            seen.append((runs.inspect_run("r", store=self).state, listed))
+            super().release(lease, finished=finished)
+
+    async with ag.resumable("r", store=Watched()):
+        await ag.wait_for("approval", park=True)
+    assert seen == [("waiting", ["waiting"])]
