@@ -24,6 +24,7 @@ class Relay:
 
     def __init__(self, budget: Budget, report: Callable[[float, float | None], Awaitable[None]]) -> None:
         self.budget, self.report = budget, report
+        self._stopped = anyio.Event()
         on_heartbeat(budget, self._note)
 
     def _note(self, done: float | None, total: float | None, partial: object) -> None:
@@ -54,6 +55,11 @@ class Relay:
             await self.report(self._next_value(), self.total)
 
     async def run(self) -> None:
-        while True:
-            await anyio.sleep(EVERY)
+        while not self._stopped.is_set():
             await self.flush()
+            with anyio.move_on_after(EVERY):
+                await self._stopped.wait()
+
+    def stop(self) -> None:
+        """Unlike cancelling ``run``, this lets a report that is under way arrive."""
+        self._stopped.set()

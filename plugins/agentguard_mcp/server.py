@@ -140,7 +140,8 @@ async def _with_progress(
             result = await OutgoingMiddleware(relay.outgoing)(ctx, partial(step, call_next))
         except Exception as error:  # The group would wrap it, and mcp would not know its own errors.
             failure = error
-        group.cancel_scope.cancel()
+            group.cancel_scope.cancel()
+        relay.stop()
     if failure is not None:
         raise failure
     await relay.flush()

@@ -13,6 +13,7 @@ from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
+from mcp.server.session import ServerSession
 
 import agentguard as ag
 from agentguard.budgets import on_heartbeat
@@ -110,6 +111,29 @@ async def test_heartbeats_in_a_tool_keep_the_caller_alive_and_silence_does_not(c
         assert heard[-1] == (15, 15)
     with expires(60, "idle", idle=0.2):
         await client.call_tool("polite")
+
+
+async def test_the_last_heartbeat_arrives_if_the_tool_returns_while_it_is_being_sent(monkeypatch):
+    server, sending, heard = MCPServer("counter"), anyio.Event(), []
+    send = ServerSession.report_progress
+
+    async def send_slowly(*args):
+        sending.set()
+        await anyio.sleep(0.1)
+        await send(*args)
+
+    @server.tool()
+    async def count() -> str:
+        ag.heartbeat(3, 3)
+        await sending.wait()
+        return "done"
+
+    monkeypatch.setattr(ServerSession, "report_progress", send_slowly)
+    async with guard(Client(guard(server))) as client:
+        with ag.budget(60) as budget:
+            on_heartbeat(budget, lambda done, total, partial: heard.append((done, total)))
+            await client.call_tool("count", {})
+    assert heard == [(3, 3)]
 
 
 async def test_a_callers_callback_and_a_tools_own_reports_still_work(client):
