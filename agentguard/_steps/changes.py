@@ -33,7 +33,7 @@ _JOINS = ("__aexit__", "_wait", "_wait_for_one", "wait_for", "to_thread", "run_s
 
 
 def _snapshot(value: object) -> bytes | None:
-    """Only ever compared within one call, so msgpack's own bytes will do, which are quick to make."""
+    """Only ever compared with another of the same argument, so msgpack's own bytes will do. They are quick."""
     try:
         return digest_of(msgpack.packb(value, default=functools.partial(_state_of, set())))
     except (TypeError, ValueError, OverflowError, CheckpointError):

@@ -3,8 +3,11 @@
 import gc
 import sys
 import weakref
+from typing import TypeVar
 
 from agentguard._codec.known import class_name
+
+T = TypeVar("T")
 
 _MOST_NAMESAKES = 32
 _woken_clients: weakref.WeakSet[type] = weakref.WeakSet()
@@ -36,7 +39,9 @@ def _named(name: str, lineage: tuple[str, ...]) -> list[type[Exception]]:
         return [found]
     if module == "botocore.errorfactory":
         _wake_aws_clients()
-    alike = [kind for kind in _all_classes() if kind.__qualname__ == qualname and not _borrows_its_name(kind)]
+    alike = [
+        kind for kind in _with_subclasses(Exception) if kind.__qualname__ == qualname and not _borrows_its_name(kind)
+    ]
     if exact := [kind for kind in reversed(alike) if class_name(kind) == name]:
         return exact[:_MOST_NAMESAKES]
     # It may have changed module. One with other bases has not: it is another library's.
@@ -48,8 +53,8 @@ def _without_modules(lineage: tuple[str, ...]) -> set[str]:
     return {name.partition(":")[2] for name in lineage}
 
 
-def _all_classes() -> list[type[Exception]]:
-    kinds: list[type[Exception]] = [Exception]
+def _with_subclasses(base: type[T]) -> list[type[T]]:
+    kinds = [base]
     seen = set(kinds)
     for kind in kinds:
         children = [child for child in type.__subclasses__(kind) if child not in seen]
@@ -72,10 +77,7 @@ def _wake_aws_clients() -> None:
     """
     if (module := sys.modules.get("botocore.client")) is None:
         return
-    kinds: list[type] = [module.BaseClient]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    if new := set(kinds).difference(_woken_clients):
+    if new := set(_with_subclasses(module.BaseClient)).difference(_woken_clients):
         for client in gc.get_objects():
             if type(client) in new:
                 getattr(client, "exceptions", None)

@@ -168,9 +168,9 @@ def _build(kind: type[Exception], saved: SavedError, types: KnownTypes, text_as_
         args = None if text_as_args else _decoded(saved.args, types, kind)
         values["args"] = (saved.text,) if args is None else tuple(wrapped.get(at, each) for at, each in enumerate(args))
     answer = None if saved.response is None else Answer(*saved.response)
-    remade = http_attributes(None if saved.request is None else Asked(*saved.request), answer)
-    lost = {name for name, data in saved.attributes.items() if data is None}
-    values |= {name: remade[name] for name in lost & remade.keys()}
+    if lost := {name for name, data in saved.attributes.items() if data is None}:
+        remade = http_attributes(None if saved.request is None else Asked(*saved.request), answer)
+        values |= {name: remade[name] for name in lost & remade.keys()}
     if answer and "response" not in lost and answer.status not in (values.get("status_code"), values.get("status")):
         values["status_code"] = answer.status
     if saved.rpc_status is not None:
