@@ -54,7 +54,9 @@ class Delivery:
         self.task, self.request = task, task.request
         self.run_id = run_id
         self.settings: Settings = task.guard_settings
-        self.started = False
+        self.started = self._ended = False
+        self.retries: list[Callable[[], object]] = []
+        """Each sends this message again, once the try has ended."""
         self._pause: float = header(sent_as, messages.PARKED) or 0.0
         left = deadlines.time_left(sent_as, self.settings.clock, self.settings.skew)
         self.budget = ag.budget(left, name=task.name)
@@ -66,6 +68,15 @@ class Delivery:
         """``call`` leads through Celery's own wrappers, such as that of ``autoretry_for``, to ``run_body``."""
         with self._as_current(), continue_trace(self._trace), self.budget:
             return call(*args, **kwargs)
+
+    def holds_back(self, options: dict[str, Any]) -> bool:
+        """Whether a message with these options is a retry that must wait for the end of this try."""
+        is_own = options.get("task_id") == self.request.id
+        return is_own and not self._ended and (options.get("retries") or 0) > self.request.retries
+
+    def end(self) -> list[Callable[[], object]]:
+        self._ended = True
+        return self.retries
 
     @contextmanager
     def _as_current(self) -> Iterator[None]:
@@ -134,7 +145,7 @@ class Delivery:
             return
         message = self.task.signature_from_request(self.request, countdown=self._pause)
         message.options["headers"][messages.PARKED] = self._pause
-        message.apply_async()
+        self.retries.append(message.apply_async)
         raise Retry("its run is parked", when=self._pause, sig=message)
 
 
@@ -153,7 +164,7 @@ class RemoteDelivery(Delivery):
 
     def __init__(self, task: Any, run_id: str) -> None:
         super().__init__(task, run_id, task.request)
-        if not self.request.retries:  # A retry is sent while the try before it still holds the run.
+        if not self.request.retries:  # A retry may follow a worker that died, and still holds the run.
             self.lock_wait = DUPLICATE_WAIT
         self._stops = Stops(open_store(self.settings.store))
         self._looked_at = -math.inf
@@ -175,6 +186,8 @@ class RemoteDelivery(Delivery):
             self._publish(request.id, None, messages.DUPLICATE)
             raise
         except (_Stopped, Retry):
+            if self._stopped:  # The request to stop has been used up, so a retry would not see it.
+                self.retries.clear()
             raise
         except Exception as error:
             if isinstance(error, Reject) and error.requeue:

@@ -20,7 +20,7 @@ from agentguard.telemetry import flush_traces, trace_headers
 from agentguard_celery import deadlines, messages
 from agentguard_celery.delivery import Settings
 from agentguard_celery.remote import remote_step
-from agentguard_celery.task import GuardedTask, as_plain_function
+from agentguard_celery.task import WRAPPED_HOOKS, GuardedTask, as_plain_function
 from agentguard_celery.worker_loop import why_no_loop
 
 _REDELIVERY = ("acks_late", "reject_on_worker_lost")
@@ -75,6 +75,8 @@ class Guard:
             run = as_plain_function(function)
             # Safe only where finished work is remembered.
             members |= {name: True for name in _REDELIVERY if not _is_chosen(base, name)}
+        if hooks := {name: options.pop(name) for name in WRAPPED_HOOKS if name in options}:
+            base = type(base)(base.__name__, (base,), hooks)  # As options, they would replace ours.
         bases = (GuardedTask,) if issubclass(GuardedTask, base) else (GuardedTask, base)
         return self.app.task(run, base=type(base)("GuardedTask", bases, members), **options)
 

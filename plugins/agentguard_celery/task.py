@@ -8,6 +8,7 @@ from typing import Any
 
 import celery
 from celery.app.task import Context
+from celery.exceptions import Retry
 from celery.worker.request import Request
 
 from agentguard.stores.codec import KnownTypes, register_type
@@ -16,6 +17,7 @@ from agentguard_celery.delivery import Delivery, RemoteDelivery, Settings, curre
 from agentguard_celery.messages import header
 
 _MAPPERS = ("celery.map", "celery.starmap")
+WRAPPED_HOOKS = ("on_retry", "on_success", "after_return")
 
 
 class GuardedTask(celery.Task):  # type: ignore[misc]
@@ -44,7 +46,20 @@ class GuardedTask(celery.Task):  # type: ignore[misc]
         delivery = self._delivery(args)
         if delivery is None:
             return super().__call__(*args, **kwargs)
-        return delivery.serve(super().__call__, args, kwargs)
+        try:
+            return delivery.serve(super().__call__, args, kwargs)
+        except Retry:
+            self.request.agentguard_retries, delivery.retries = delivery.retries, []
+            raise
+        finally:
+            for send in delivery.end():  # Asked for with `throw=False`, or the body caught the `Retry`.
+                send()
+
+    def on_retry(self, *args: Any, **kwargs: Any) -> Any:
+        """Celery has recorded ``RETRY``. A retry that was sent before that could have its outcome overwritten."""
+        for send in getattr(self.request, "agentguard_retries", ()):
+            send()
+        return super().on_retry(*args, **kwargs)
 
     def _delivery(self, args: tuple[Any, ...]) -> Delivery | None:
         """None if the application calls the task as a function, and will await what it returns."""
@@ -67,7 +82,13 @@ class GuardedTask(celery.Task):  # type: ignore[misc]
             return Delivery(self, f"{outer.run_id}-replaced", request)
         return Delivery(self, f"celery-{request.id}" + "-replaced" * (request.replaced_task_nesting or 0), request)
 
-    def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
+    def apply_async(self, *args: Any, **options: Any) -> Any:
+        delivery = current_delivery.get()
+        if delivery is not None and delivery.task is self and delivery.holds_back(options):
+            return delivery.retries.append(functools.partial(self._send, *args, **options))
+        return self._send(*args, **options)
+
+    def _send(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
         if messages.RUN_ID not in (options.get("headers") or ()) or self.app.conf.task_always_eager:
             return super().apply_async(args, kwargs, *more, **options)
         # A remote call, or its retry. One that the worker's main process retries was never unpacked.

@@ -66,6 +66,21 @@ def test_a_cancelled_caller_stops_the_worker(tasks):
     eventually(lambda: tasks.log() == ["started", "stopped"])
 
 
+def test_a_call_that_was_stopped_is_not_retried(deploy):
+    async def main():
+        call = asyncio.create_task(tasks.guard.remote(tasks.never_give_up)())
+        await asyncio.to_thread(eventually, lambda: "started" in tasks.log())
+        call.cancel()
+        await asyncio.wait([call])
+
+    with deploy() as tasks:
+        tasks.start_worker("-P", "solo")
+        asyncio.run(main())
+        eventually(lambda: "retried" in tasks.log())
+        tasks.look.delay().get(60)
+        assert tasks.log() == ["started", "retried", "look"]
+
+
 def test_a_call_that_is_cancelled_in_the_queue_never_starts(deploy):
     async def main():
         call = asyncio.create_task(tasks.guard.remote(tasks.misbehave)("hang"))

@@ -9,7 +9,7 @@ import pytest
 from celery.exceptions import ImproperlyConfigured, SoftTimeLimitExceeded, TaskRevokedError, TimeLimitExceeded
 
 import agentguard as ag
-from agentguard_celery import Guard
+from agentguard_celery import Guard, RemoteError
 from tests.support import eventually
 
 
@@ -42,6 +42,28 @@ def test_a_retry_polls_again_and_repeats_no_effect(tasks, call):
 def test_a_retry_with_other_arguments_makes_only_its_new_effects(tasks, call):
     assert call(tasks.count_down, 2) == "liftoff"
     assert tasks.log() == ["begin", "say 2", "say 1", "say 0"]
+
+
+def test_the_outcome_of_a_quick_retry_is_not_overwritten_by_the_try_before_it(tasks):
+    sent = tasks.try_twice.delay("fail")
+    eventually(lambda: sorted(tasks.log()) == ["failed", "retried"])
+    assert tasks.app.backend.get_task_meta(sent.id, cache=False)["status"] == "FAILURE"
+
+
+def test_hooks_that_are_given_as_options_hear_of_a_remote_calls_retry_and_result(tasks):
+    assert asyncio.run(tasks.guard.remote(tasks.try_twice)("succeed")) == "second try"
+    eventually(lambda: sorted(tasks.log()) == ["retried", "success second try"])
+
+
+def test_a_retry_that_does_not_end_its_try_is_sent_all_the_same(tasks):
+    tasks.try_twice.delay("go on")
+    eventually(lambda: sorted(tasks.log()) == ["success first try", "success second try"])
+
+
+def test_a_retry_that_cannot_be_sent_fails_its_task(tasks):
+    with pytest.raises(RemoteError, match="SerializerNotInstalled"):
+        asyncio.run(tasks.guard.remote(tasks.try_twice)("unsendable"))
+    eventually(lambda: "failed" in tasks.log())
 
 
 def test_a_base_class_wraps_the_body_and_hears_its_result(tasks, call):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import celery
 import pydantic
-from celery.exceptions import Ignore, SoftTimeLimitExceeded
+from celery.exceptions import Ignore, Retry, SoftTimeLimitExceeded
 
 import agentguard as ag
 from agentguard import sync
@@ -169,6 +169,42 @@ async def count_down(self, number: int):
     if number:
         raise self.retry(args=[number - 1], countdown=0)
     return "liftoff"
+
+
+class Dawdling(celery.Task):
+    """Gives a retry the time to overtake the try that asked for it."""
+
+    def __call__(self, *args, **kwargs):
+        try:
+            return super().__call__(*args, **kwargs)
+        except Retry:
+            time.sleep(0.5)
+            raise
+
+
+@task(
+    bind=True,
+    base=Dawdling,
+    on_retry=lambda task, *_: did("retried"),
+    on_failure=lambda task, *_: did("failed"),
+    on_success=lambda task, result, *_: did(f"success {result}"),
+)
+async def try_twice(self, how: str):
+    if self.request.retries:
+        if how == "fail":
+            raise ValueError("failed again")
+        return "second try"
+    self.retry(countdown=0, throw=how != "go on", serializer="unknown" if how == "unsendable" else "json")
+    return "first try"
+
+
+@task(bind=True, on_retry=lambda task, *_: did("retried"))
+async def never_give_up(self):
+    try:
+        did("started")
+        await asyncio.sleep(0 if self.request.retries else 600)
+    except asyncio.CancelledError:
+        raise self.retry(countdown=0) from None
 
 
 @task(bind=True)
