@@ -96,8 +96,10 @@ def test_short_budgets_a_kill_and_ctrl_c_lead_to_the_same_findings(big_project):
             process.send_signal(how)
             assert "Traceback" not in process.stderr.read()
         assert process.returncode == code
-    while (latest := report(big_project, "--budget", 2))["pending"]:
+    seconds = 2
+    while (latest := report(big_project, "--budget", seconds))["pending"]:
         assert latest["done"] + latest["pending"] == 1200
+        seconds *= 1.5  # On a busy machine, starting up can take all of a short budget.
     assert sorted(findings(latest)) == sorted((f"{n}.py", n % 30 * 10 + 1, "eval") for n in range(1200))
 
 
