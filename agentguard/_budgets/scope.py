@@ -133,8 +133,7 @@ class Scope:
 
     @property
     def remaining(self) -> float:
-        # To the nanosecond: the difference of two large floats can be a hair over the limit.
-        return self.seconds if self.started is None else timings.rounded(self.deadline - self.now(), 1e9)
+        return self.seconds if self.started is None else timings.time_left(self.deadline - self.now())
 
     @property
     def elapsed(self) -> float:
@@ -380,7 +379,7 @@ class Scope:
 
     def until_expiry(self) -> float:
         """How long one blocking wait may last."""
-        return self.remaining if self.started is None else timings.rounded(self.expires_at() - self.now(), 1e9)
+        return self.remaining if self.started is None else timings.time_left(self.expires_at() - self.now())
 
     # Moving the deadline. These are for reschedulable scopes, and are safe from any thread.
 

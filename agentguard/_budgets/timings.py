@@ -87,5 +87,10 @@ def rounded(seconds: float, per_second: float) -> float:
     return round(seconds * per_second) / per_second if seconds < _TOO_LONG_TO_ROUND else seconds
 
 
+def time_left(seconds: float) -> float:
+    """To the nanosecond, as the difference of two large floats can be a hair over a limit. Zero only if none is."""
+    return rounded(seconds, 1e9) or max(0.0, seconds)
+
+
 def show(seconds: float) -> str:
     return f"{seconds:.3g} s" if 0.001 <= seconds < 100 else f"{seconds:,.0f} s"

@@ -99,6 +99,15 @@ def test_a_tie_belongs_to_the_outer_budget_and_is_never_absorbed(backend, inner)
     assert (caught.value.path, hooks) == ("outer", [])
 
 
+def test_time_remains_until_a_budget_has_expired_also_when_only_the_last_bits_differ():
+    async def main():
+        with ag.budget(0.1 + 0.2) as scope:
+            await anyio.sleep(0.3)
+            return scope.expired, ag.remaining()
+
+    assert run_virtually("trio", main) == (False, 0.1 + 0.2 - 0.3)
+
+
 @on_virtual_backends
 def test_an_optional_budget_calls_its_hook_and_lets_the_work_go_on(backend, events):
     hooks = []
