@@ -1,4 +1,4 @@
-"""A LangChain agent that answers within 3 seconds although a tool hangs."""
+"""A LangChain agent that answers within 6 seconds although a tool hangs."""
 
 import asyncio
 import time
@@ -39,12 +39,12 @@ class StandIn(BaseChatModel):
         return ChatResult(generations=[ChatGeneration(message=AIMessage("\n".join(results), tool_calls=calls))])
 
 
-agent = create_agent(StandIn(), [weather, traffic], middleware=[Guard(reserve=2)])
+agent = create_agent(StandIn(), [weather, traffic], middleware=[Guard(reserve=3)])
 
 
 async def main() -> None:
     async with ag.resumable("langchain-example"):
-        with ag.budget(3):
+        with ag.budget(6):
             state = await agent.ainvoke({"messages": [("user", "Should I cycle in Oslo today?")]})
     print(state["messages"][-1].text)
 

@@ -1,4 +1,4 @@
-"""An OpenAI Agents SDK agent that answers within 3 seconds although a tool hangs."""
+"""An OpenAI Agents SDK agent that answers within 6 seconds although a tool hangs."""
 
 import asyncio
 import time
@@ -31,12 +31,12 @@ def repeat_results(call):
 calls = [function_call(name, {}, call_id=name) for name in ("weather", "traffic")]
 model = ScriptedModel([calls, ModelStep.respond(repeat_results)])
 
-agent = guard(Agent("helper", model=model, tools=[weather, traffic]), reserve=2)
+agent = guard(Agent("helper", model=model, tools=[weather, traffic]), reserve=3)
 
 
 async def main() -> None:
     async with ag.resumable("openai-agents-example"):
-        with ag.budget(3):
+        with ag.budget(6):
             result = await Runner.run(agent, "Should I cycle in Oslo today?")
     print(result.final_output)
 

@@ -1,4 +1,4 @@
-"""A pydantic-ai agent that answers within 3 seconds although a tool hangs."""
+"""A pydantic-ai agent that answers within 6 seconds although a tool hangs."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ import agentguard as ag
 from agentguard_pydantic_ai import Guard
 
 # TestModel calls each tool once, then repeats what they said. Put a real model here.
-agent = Agent(TestModel(), capabilities=[Guard(reserve=2)])
+agent = Agent(TestModel(), capabilities=[Guard(reserve=3)])
 
 
 @agent.tool_plain
@@ -26,7 +26,7 @@ def traffic() -> str:
 
 async def main() -> None:
     async with ag.resumable("pydantic-ai-example"):
-        with ag.budget(3):
+        with ag.budget(6):
             result = await agent.run("Should I cycle in Oslo today?")
     print(result.output)
 
