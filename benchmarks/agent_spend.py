@@ -14,8 +14,10 @@ import uuid
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from unittest import mock
 
 import agentguard as ag
+from agentguard._steps.retry import jitter
 from agentguard.agents import AgentGuard, Usage
 from tests.agents import frameworks
 from tests.agents.provider import PRICES, Provider, Reply
@@ -189,9 +191,9 @@ class Overloaded(Exception):
 
 def run_trial(seed, way="bare", **options):
     ag.configure(prices={"scripted": PRICES, "spare": PRICES})
-    random.seed(seed)  # For the jitter of retries.
     trial = Trial(seed, **options)
-    return ag.testing.run(trial.with_usage_limits if way == "limits" else lambda: trial.guarded(way))
+    with mock.patch.object(jitter, "random", random.Random(seed).random):
+        return ag.testing.run(trial.with_usage_limits if way == "limits" else lambda: trial.guarded(way))
 
 
 def report(title, outcomes):

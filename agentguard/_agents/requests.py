@@ -1,6 +1,5 @@
 """One model's part in a model call: its request, the hold for that, and the retries made in its SDK's place."""
 
-import random
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -23,6 +22,7 @@ from agentguard._runtime.loop import running_loop
 from agentguard._spend import Usage, cost_nothing, hold_request, spend_left
 from agentguard._steps.call import unjournaled
 from agentguard._steps.errors import is_transient, retry_after
+from agentguard._steps.retry import jitter
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_RETRY_AFTER = 0.5, 8.0, 60.0
 """As in OpenAI's and Anthropic's SDKs."""
@@ -41,8 +41,8 @@ class Situation:
     instructions: object = None
     sent: list["Sent"] = field(default_factory=list)
     """The requests that have ended and may have been billed."""
-    on_last_turn: Callable[[], object] = lambda: None
-    """Told when a request draws on the money that was kept for the last turn."""
+    on_last_turn: Callable[[bool], object] = lambda is_spent: None
+    """Told when a request draws on the money that was kept for the last turn, and if that money comes back."""
 
     @property
     def time_left(self) -> float:
@@ -144,7 +144,7 @@ class Contender:
             raise error
         # One more try at a lost last turn either answers or says that the money has run out.
         lost_last_turn = self._situation.account and sent.funding.hold.final and not cost_nothing(error)
-        backoff = min(_LONGEST_BACKOFF, _FIRST_BACKOFF * 2 ** min(failures, 8)) * random.uniform(0.75, 1)
+        backoff = min(_LONGEST_BACKOFF, _FIRST_BACKOFF * 2 ** min(failures, 8)) * jitter.uniform(0.75, 1)
         wait = retry_after(error) or backoff
         left = inf if self._scope is None else self._scope.remaining
         if failures >= max(sdk.retries, bool(lost_last_turn)) or wait >= min(left, _LONGEST_RETRY_AFTER):
@@ -204,8 +204,8 @@ class Contender:
         situation, conversation, hold = self._situation, self._situation.conversation, sent.funding.hold
         self.open, self.sent_at = sent, self._loop.now()
         self.on_sent()
-        if hold.final and hold.last_turn is not None:
-            situation.on_last_turn()
+        if last_turn := hold.final and hold.last_turn:
+            situation.on_last_turn(True)
         is_billed = True
         try:
             with hold:
@@ -224,6 +224,8 @@ class Contender:
             self.open = None
             if is_billed:
                 situation.sent.append(sent)
+            elif last_turn and last_turn.amount:
+                situation.on_last_turn(False)
 
     def _progress(self, text: str) -> bool:
         scope, conversation = self._scope, self._situation.conversation

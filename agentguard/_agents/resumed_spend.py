@@ -12,6 +12,7 @@ from agentguard._codec.fingerprints import fingerprint
 from agentguard._runtime.loop import running_loop
 
 _MARK = "agents under a cap"
+_SENT = b"sent"
 _QUIET = 0.05
 """The replays have ended when there has been none for this long."""
 
@@ -49,7 +50,8 @@ async def before_request(run: RunContext, account: Account, situation: Situation
             await _keep_again(run, account, situation)  # Agents that turned out to have finished may have made room.
         await running_loop().sleep(_QUIET)
     replays.have_ended = True
-    situation.on_last_turn = lambda: run.remember(_last_turn_after(situation.new_results.link), b"sent")
+    link = situation.new_results.link
+    situation.on_last_turn = lambda is_spent: run.remember(_last_turn_after(link), _SENT if is_spent else b"kept")
 
 
 def _last_turn_after(link: str | None) -> str:
@@ -57,7 +59,7 @@ def _last_turn_after(link: str | None) -> str:
 
 
 async def _keep_again(run: RunContext, account: Account, situation: Situation) -> None:
-    if run.recall(_last_turn_after(account.link)) is not None:
+    if run.recall(_last_turn_after(account.link)) == _SENT:
         account.release()  # It has been spent, on a request that may have been lost.
         return
     conversation, last = situation.conversation, account.last_turn

@@ -23,7 +23,7 @@ MAX_RETRY_AFTER = 600.0
 FIRST_WAIT_SHARE = 0.02
 """Under a learned limit, the first wait takes at most this share of the time left."""
 
-_jitter = random.SystemRandom()  # Leaves the user's seeded generator alone, and differs between forked workers.
+jitter = random.SystemRandom()  # Leaves the user's seeded generator alone, and differs between forked workers.
 
 
 class Retries:
@@ -67,7 +67,7 @@ class Retries:
     def _wait(self, state: tenacity.RetryCallState) -> float:
         spec, attempt = self._spec, self._attempts[-1]
         backoff = DEFAULT_BACKOFF if spec.backoff is None else spec.backoff
-        wait = tenacity.wait_exponential(backoff, max(backoff, MAX_BACKOFF))(state) * _jitter.uniform(0.75, 1.25)
+        wait = tenacity.wait_exponential(backoff, max(backoff, MAX_BACKOFF))(state) * jitter.uniform(0.75, 1.25)
         if spec.adaptive is not None and spec.backoff is None:
             # Our own cut says nothing against the service, and one error says little.
             if _cut_at(attempt) is not None:

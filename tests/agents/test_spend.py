@@ -6,7 +6,7 @@ import pytest
 
 import agentguard as ag
 from tests.agents.frameworks import CLAUDE, EACH, EVERY_WAY, PLUGINS, STREAMED, build
-from tests.agents.provider import NEVER, PRICES, Reply, calling, tools_then_answer
+from tests.agents.provider import NEVER, PRICES, Provider, Reply, calling, tools_then_answer
 
 pytestmark = pytest.mark.anyio
 each = pytest.mark.parametrize("way", EACH)
@@ -150,6 +150,42 @@ async def test_a_resumed_agent_goes_on_with_what_was_left(way, server):
     assert (text, len(server.bill), scope.spent) == ("what I have", bill, spent)
 
 
+@each
+def test_a_last_turn_that_was_refused_for_free_is_still_kept_after_a_crash(way):
+    async def dump() -> str:
+        return "page " * 100_000
+
+    def script(request):
+        if request.tools:
+            return calling("dump")
+        if not entries[0].done():
+            asyncio.get_running_loop().call_later(0.001, entries[0].cancel)
+            return Reply(status=529)
+        return Reply("what I have")
+
+    async def spend_what_is_free():
+        await asyncio.sleep(0.01)
+        with pytest.raises(ag.SpendExceeded):
+            while True:
+                ag.spend(tokens=100)
+
+    async def entry(*beside):
+        run = build(way, provider, [dump], max_tokens=200, model={"attempts": 2, "backoff": 1})
+        async with ag.resumable("run"):
+            with ag.budget(3600, tokens=40_000):
+                return (await asyncio.gather(run("Go."), *beside))[0].text
+
+    async def main():
+        entries.append(asyncio.create_task(entry()))
+        await asyncio.wait(entries)
+        assert entries[0].cancelled()
+        return await entry(spend_what_is_free())
+
+    provider, entries = Provider(), []
+    provider.script = script
+    assert ag.testing.run(main) == "what I have"
+
+
 @pytest.mark.parametrize("way", ["pydantic_ai", "langchain"])
 async def test_an_agent_that_fails_gives_back_what_it_kept(way, server):
     async def broken() -> str:
@@ -164,16 +200,20 @@ async def test_an_agent_that_fails_gives_back_what_it_kept(way, server):
 
 
 @pytest.mark.parametrize("way", [*PLUGINS, "langgraph"])
-async def test_a_frameworks_own_total_counts_the_reply_that_gave_way_also_on_a_replay(way, server):
+def test_a_frameworks_own_total_counts_the_reply_that_gave_way_also_on_a_replay(way):
     def script(request):
-        return Reply(calls=[("read", {})], after=0.6) if request.tools else Reply("the answer", after=0.9)
+        return Reply(calls=[("read", {})], after=6) if request.tools else Reply("the answer", after=9)
 
-    server.script = script
-    for _ in range(2):
+    async def entry():
         async with ag.resumable("run"):
             with ag.budget(30):
-                answer = await build(way, server.url, [read], reserve=29.6)("Go.")
-        assert (answer.text, answer.tokens, len(server.bill)) == ("the answer", server.tokens, 2)
+                return await build(way, provider, [read], reserve=26)("Go.")
+
+    provider = Provider()
+    provider.script = script
+    for _ in range(2):
+        answer = ag.testing.run(entry)
+        assert (answer.text, answer.tokens, len(provider.bill)) == ("the answer", provider.tokens, 2)
 
 
 @pytest.mark.parametrize("way", [*EACH, *(f"{name}-responses" for name in PLUGINS), *CLAUDE[::2]])
