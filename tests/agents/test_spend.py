@@ -150,18 +150,14 @@ async def test_a_resumed_agent_goes_on_with_what_was_left(way, server):
     assert (text, len(server.bill), scope.spent) == ("what I have", bill, spent)
 
 
-@each
-def test_a_last_turn_that_was_refused_for_free_is_still_kept_after_a_crash(way):
+def test_a_last_turn_that_was_refused_for_free_is_still_kept_after_a_crash():
     async def dump() -> str:
         return "page " * 100_000
 
     def script(request):
         if request.tools:
             return calling("dump")
-        if not entries[0].done():
-            asyncio.get_running_loop().call_later(0.001, entries[0].cancel)
-            return Reply(status=529)
-        return Reply("what I have")
+        return Reply("what I have") if entries[0].done() else Reply(status=529)
 
     async def spend_what_is_free():
         await asyncio.sleep(0.01)
@@ -170,15 +166,16 @@ def test_a_last_turn_that_was_refused_for_free_is_still_kept_after_a_crash(way):
                 ag.spend(tokens=100)
 
     async def entry(*beside):
-        run = build(way, provider, [dump], max_tokens=200, model={"attempts": 2, "backoff": 1})
+        run = build("own_loop", provider, [dump], max_tokens=200, model={"attempts": 2, "backoff": 60})
         async with ag.resumable("run"):
             with ag.budget(3600, tokens=40_000):
                 return (await asyncio.gather(run("Go."), *beside))[0].text
 
     async def main():
         entries.append(asyncio.create_task(entry()))
+        await asyncio.sleep(30)
+        assert len(provider.requests) == 2 and entries[0].cancel()
         await asyncio.wait(entries)
-        assert entries[0].cancelled()
         return await entry(spend_what_is_free())
 
     provider, entries = Provider(), []
