@@ -174,7 +174,7 @@ def test_a_last_turn_that_was_refused_for_free_is_still_kept_after_a_crash():
     async def main():
         entries.append(asyncio.create_task(entry()))
         await asyncio.sleep(30)
-        assert len(provider.requests) == 2 and entries[0].cancel()
+        assert not provider.requests[-1].tools and entries[0].cancel()
         await asyncio.wait(entries)
         return await entry(spend_what_is_free())
 

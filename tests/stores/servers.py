@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 import uuid
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -153,6 +153,15 @@ def shared_port(running):
     return servers.enter_context(running())
 
 
+@functools.cache
+def _warm_bucket(running):
+    """The first request imports so much that, on a busy machine, a virtual clock would take the store for hung."""
+    url = f"s3://{BUCKET}/{{}}?endpoint_url=http://127.0.0.1:{shared_port(running)}"
+    with closing(open_store(url.format("warm-up"))) as store:
+        store.entry("none")
+    return url
+
+
 def _empty_store(kind, request):
     name = uuid.uuid4().hex
     if kind == "memory":
@@ -171,7 +180,7 @@ def _empty_store(kind, request):
         running = running_minio if kind == "minio" else running_s3
         for variable, value in AWS_ENVIRONMENT.items():
             request.getfixturevalue("monkeypatch").setenv(variable, value)
-        url = f"s3://{BUCKET}/{name}?endpoint_url=http://127.0.0.1:{shared_port(running)}"
+        url = _warm_bucket(running).format(name)
     request.addfinalizer(open_store(url).close)
     return url
 
