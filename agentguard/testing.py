@@ -1,7 +1,6 @@
 """A virtual clock: test an hour of timeouts in milliseconds."""
 
 import asyncio
-import contextvars
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from math import inf
@@ -12,7 +11,7 @@ import anyio.to_thread
 from agentguard._base import checks
 from agentguard._base.checks import Seconds
 from agentguard._budgets.scope import internal_scope
-from agentguard._runtime.loop import native_loop
+from agentguard._runtime.loop import context_for_thread, native_loop
 from agentguard._runtime.process import start_thread
 from agentguard._runtime.virtual_time import VirtualEventLoop
 
@@ -89,5 +88,5 @@ def _in_thread(function: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             outcome.set_exception(error)
 
-    start_thread("test", contextvars.copy_context().run, call)
+    start_thread("test", context_for_thread().run, call)
     return outcome

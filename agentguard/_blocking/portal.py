@@ -12,7 +12,7 @@ from agentguard._blocking.hosts import take_host
 from agentguard._budgets.blocking_loop import drive
 from agentguard._budgets.scope import current, current_scope, internal_scope
 from agentguard._isolation.caller import BlockedCaller, CallerLeft, blocked_caller
-from agentguard._runtime.loop import running_loop
+from agentguard._runtime.loop import context_for_thread, running_loop
 from agentguard._runtime.stand_ins import stand_in_for, task_here
 from agentguard._runtime.thread_pools import our_variables
 
@@ -72,7 +72,7 @@ class Portal:
 
         self.caller.waiting, self._is_clear = waiting, False
         try:
-            self._loop.call_soon(contextvars.copy_context().run, self._loop.spawn, work)
+            self._loop.call_soon(context_for_thread().run, self._loop.spawn, work)
             # The work keeps to the deadline itself, and may have a partial result to return.
             while not await waiting.wait(done, _look_at_idle_limits(), shielded=True):
                 pass

@@ -1,7 +1,6 @@
 """Runs the library's coroutines with no event loop: each wait blocks the thread, so none of them ever suspends."""
 
 import asyncio
-import contextvars
 import functools
 import queue
 import threading
@@ -13,7 +12,7 @@ from math import inf
 from typing import Any, TypeVar
 
 from agentguard._budgets.scope import Scope, current_scope
-from agentguard._runtime.loop import Flag, Interrupted, Loop, Timer, native_loop, this_thread
+from agentguard._runtime.loop import Flag, Interrupted, Loop, Timer, context_for_thread, native_loop, this_thread
 from agentguard._runtime.process import ExitStage, on_exit, start_thread
 from agentguard._runtime.virtual_time import VirtualEventLoop
 
@@ -137,7 +136,7 @@ class BlockingLoop(Loop):
 
     def spawn(self, function: Callable[[], Coroutine[Any, Any, None]], *, outlive: bool = False) -> None:
         """Tasks need a real event loop, so ``function`` gets one in another thread."""
-        thread = start_thread("loop", contextvars.copy_context().run, asyncio.run, function())
+        thread = start_thread("loop", context_for_thread().run, asyncio.run, function())
         if outlive:
             delay_exit_for(thread, True)
 

@@ -3,7 +3,6 @@
 The threads are our own daemons: an abandoned one holds no place in a shared pool, and does not delay exit.
 """
 
-import contextvars
 import functools
 import inspect
 import threading
@@ -16,7 +15,7 @@ from agentguard._base.errors import TooManyStrays
 from agentguard._base.settings import settings
 from agentguard._budgets.scope import current_scope, internal_scope
 from agentguard._isolation.caller import blocked_caller
-from agentguard._runtime.loop import Loop, running_loop
+from agentguard._runtime.loop import Loop, context_for_thread, running_loop
 from agentguard._runtime.process import on_fork, start_thread
 from agentguard._runtime.stand_ins import stand_in_for, task_here
 from agentguard._telemetry import metrics
@@ -39,7 +38,7 @@ class Job:
     def __init__(self, loop: Loop, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]):
         self.loop = loop
         self.done = loop.flag()
-        self.context = contextvars.copy_context()
+        self.context = context_for_thread()
         self.call, self.caller = (function, args, kwargs), task_here(loop)
         # Expired when the caller leaves for any reason, so that check() in the thread raises.
         self.scope = internal_scope(reschedulable=True)

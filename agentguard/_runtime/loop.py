@@ -267,6 +267,15 @@ def native_loop() -> object:
     return native
 
 
+def context_for_thread() -> contextvars.Context:
+    """This context, less ``anyio.run``'s note of its back end, which would mislead a loop that starts there."""
+    context = contextvars.copy_context()
+    running = getattr(sys.modules.get("sniffio"), "current_async_library_cvar", None)
+    if running is not None and running.get() is not None:
+        context.run(running.set, None)
+    return context
+
+
 def find_loop() -> Loop | None:
     """This thread's event loop if one is running, or the stand-in for it in blocking code."""
     native = _get_running_loop() or native_loop()

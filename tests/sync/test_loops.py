@@ -5,11 +5,14 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import pytest
+import sniffio
 
+import agentguard
 from agentguard import sync as ag
 from agentguard._blocking import hosts
-from tests.support import eventually, run_script
+from tests.support import eventually, on_real_backends, run_really, run_script
 
 
 @ag.step
@@ -75,3 +78,31 @@ def test_a_forked_child_and_its_parent_both_go_on():
     """
     code, output = run_script(source)
     assert (code, output.splitlines()[-1]) == (0, "0 True")
+
+
+async def own_library():
+    await anyio.sleep(0)
+    return sniffio.current_async_library()
+
+
+@on_real_backends
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda: asyncio.run(own_library()),
+        lambda: anyio.run(own_library),
+        lambda: ag.step(own_library)(),
+        lambda: agentguard.testing.run(own_library),
+    ],
+    ids=["asyncio.run", "anyio.run", "a blocking step", "the virtual clock"],
+)
+def test_a_plain_step_can_start_a_loop_of_its_own(backend, start):
+    assert run_really(backend, agentguard.step(start)) == "asyncio"
+
+
+@pytest.mark.parametrize("start", [lambda: ag.step(own_library)(), lambda: agentguard.testing.run(own_library)])
+def test_a_loop_that_is_started_from_a_trio_task_is_not_taken_for_trio(start):
+    async def main():
+        return start()
+
+    assert run_really("trio", main) == "asyncio"
