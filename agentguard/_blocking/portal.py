@@ -5,12 +5,11 @@ import functools
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from concurrent.futures import Future
-from math import inf
 from typing import Any, Self, TypeVar
 
 from agentguard._blocking.hosts import take_host
 from agentguard._budgets.blocking_loop import drive
-from agentguard._budgets.scope import current, current_scope, internal_scope
+from agentguard._budgets.scope import current, internal_scope
 from agentguard._isolation.caller import BlockedCaller, CallerLeft, blocked_caller
 from agentguard._runtime.loop import context_for_thread, running_loop
 from agentguard._runtime.stand_ins import stand_in_for, task_here
@@ -74,8 +73,7 @@ class Portal:
         try:
             self._loop.call_soon(context_for_thread().run, self._loop.spawn, work)
             # The work keeps to the deadline itself, and may have a partial result to return.
-            while not await waiting.wait(done, _look_at_idle_limits(), shielded=True):
-                pass
+            await waiting.wait(done, shielded=True)
         except BaseException:
             self.caller.has_left = True
             scope.cancel(CallerLeft())
@@ -85,14 +83,6 @@ class Portal:
             if variable is not current:
                 variable.set(value)  # As if the caller had awaited it: a run tracks which call came last.
         return outcome
-
-
-def _look_at_idle_limits() -> float:
-    """No timer watches those of blocking code. Ends a scope that has gone idle, and returns when to look again."""
-    scope = current_scope()
-    if scope is None or not scope.reschedulable or scope.expired_scope() is not None:
-        return inf
-    return max(scope.until_expiry(), 1e-6)
 
 
 def on_loop(function: Callable[..., Awaitable[T]], /, *args: object, **kwargs: object) -> T:

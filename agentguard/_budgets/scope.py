@@ -245,7 +245,8 @@ class Scope:
             if not loop.watched:
                 watchdog.watch(loop)
         if reschedulable:
-            if self.idle is not None:
+            # The limits around it have no timer in blocking code, and one on another loop may be blocked.
+            if self.idle is not None or (parent is not None and parent.loop is not self.loop):
                 self._watch_idle()
             if self.attempt_limit is not None and loop is not None:
                 self._watch_slow(loop, self.attempt_limit)
@@ -318,11 +319,19 @@ class Scope:
 
     def _watch_idle(self) -> None:
         # A beat only notes the time, so it is cheap and safe from any thread; the timer then sets itself again.
-        if self.idle is not None and self.loop is not None:
-            now = self.now()
-            self._check_idle(now)
-            if self.reason is None and now < self.deadline:
-                self._idle_timer = self.loop.call_at(min(self.last_beat, now) + self.idle, self._watch_idle)
+        if self.loop is not None:
+            due = min(self._idle_at(), self.now() + (self.idle or inf))  # The last beat may be set ahead, as a pause.
+            if due != inf and self.expired_scope() is None:
+                self._idle_timer = self.loop.call_at(due, self._watch_idle)
+
+    def _idle_at(self) -> float:
+        """When its own ``idle`` limit, or one around it, ends it if no heartbeat comes."""
+        when = inf
+        for scope in self.lineage():
+            if scope.idle is not None and scope.ended is None:
+                skew = 0.0 if scope.now == self.now else self.now() - scope.now()
+                when = min(when, scope.last_beat + scope.idle + skew)
+        return when
 
     def _watch_slow(self, loop: Loop, limit: AttemptLimit) -> None:
         assert self.started is not None
@@ -368,14 +377,7 @@ class Scope:
 
     def expires_at(self) -> float:
         """Its deadline, or the earlier time at which an ``idle`` limit would end it."""
-        when = self.deadline
-        if self.reschedulable:
-            skew = 0.0
-            for scope in self.lineage():
-                if scope.idle is not None and scope.ended is None:
-                    when = min(when, scope.last_beat + scope.idle + skew)
-                skew += scope._skew
-        return when
+        return min(self.deadline, self._idle_at()) if self.reschedulable else self.deadline
 
     def until_expiry(self) -> float:
         """How long one blocking wait may last."""

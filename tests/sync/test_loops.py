@@ -106,3 +106,10 @@ def test_a_loop_that_is_started_from_a_trio_task_is_not_taken_for_trio(start):
         return start()
 
     assert run_really("trio", main) == "asyncio"
+
+
+@on_real_backends
+def test_a_blocking_budgets_idle_limit_reaches_the_steps_of_a_loop_inside_it(backend):
+    with pytest.raises(ag.BudgetExceeded) as caught, ag.budget(name="crawl", idle=0.3):
+        run_really(backend, agentguard.step(anyio.sleep_forever))
+    assert (caught.value.path, caught.value.reason) == ("crawl", "idle")
