@@ -715,4 +715,5 @@ def _lend_current() -> Callable[[], object] | None:
         return None
     loan = scope.lend()
     current.set(loan)
+    spans.lend()
     return loan.give_back

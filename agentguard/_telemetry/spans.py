@@ -4,6 +4,7 @@ import importlib
 import sys
 import time
 from collections.abc import Mapping
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -19,6 +20,8 @@ _provider: Any = None
 _proxy: Any = None
 _tracer: Any = None
 _modules = sys.modules
+_lent: ContextVar[Any] = ContextVar("agentguard.lent_span", default=None)
+"""In a thread pool, the span that was current where the work was submitted. OpenTelemetry's context is not ours."""
 
 
 def _load() -> None:
@@ -45,6 +48,21 @@ def recording() -> bool:
     return _tracer is not None
 
 
+def lend() -> None:
+    """Prepare the current context for a thread pool, so that our spans there continue this trace."""
+    if recording():
+        _lent.set(_trace.get_current_span(_current_context()))
+
+
+def _current_context() -> Any:
+    if _trace is None:
+        _load()
+    context, lent = _context.get_current(), _lent.get()
+    if lent is None or _trace.get_current_span(context).get_span_context().is_valid:
+        return context
+    return _trace.set_span_in_context(lent, context)
+
+
 class Span:
     """A span that is current from its creation to its ``end``. Make one only while ``recording()``."""
 
@@ -52,7 +70,7 @@ class Span:
 
     def __init__(self, name: str, attributes: Attributes, *, continues: Mapping[str, str] | None = None) -> None:
         """``continues`` carries an earlier span: the parent if there is no current one, else a link."""
-        context = _context.get_current()
+        context = _current_context()
         links = None
         if continues:
             earlier = _trace.get_current_span(_propagator().extract(continues))
@@ -85,7 +103,7 @@ def add_past(
 ) -> None:
     """Add a child to the current span for something that took ``seconds`` and ended ``ago`` seconds ago."""
     end = time.time_ns() - int(ago * 1e9)
-    span = _tracer.start_span(name, start_time=end - int(seconds * 1e9))
+    span = _tracer.start_span(name, _current_context(), start_time=end - int(seconds * 1e9))
     _finish(span, outcome, error_type, attributes, end)
 
 
@@ -112,7 +130,7 @@ def trace_headers() -> dict[str, str]:
     """
     headers: dict[str, str] = {}
     if "opentelemetry.trace" in _modules:
-        _propagator().inject(headers)
+        _propagator().inject(headers, _current_context())
     return headers
 
 
@@ -120,7 +138,7 @@ def request_headers(*, trusted: bool) -> dict[str, str]:
     """What ``OTEL_PROPAGATORS`` sends. ``tracestate`` and baggage hold users' data, so others get only the ids."""
     headers: dict[str, str] = {}
     if "opentelemetry.trace" in _modules:
-        _global_propagation().inject(headers)
+        _global_propagation().inject(headers, _current_context())
     return headers if trusted else {name: value for name, value in headers.items() if name == "traceparent"}
 
 

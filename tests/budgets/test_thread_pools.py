@@ -5,9 +5,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from opentelemetry import trace
 
 import agentguard as ag
 from agentguard.budgets import current_budget
+from agentguard.telemetry import trace_headers
 from tests.support import eventually, run_script
 
 theirs = contextvars.ContextVar("theirs", default="unset")
@@ -103,3 +105,17 @@ def test_importing_the_library_hooks_nothing():
             print(ThreadPoolExecutor.submit is before)
     """
     assert run_script(script) == (0, "True\nFalse\n")
+
+
+def test_our_spans_in_a_pool_continue_the_submitters_trace_and_no_other_span_does(pool, spans):
+    def work():
+        with ag.budget(name="inside"):
+            pass
+        trace.get_tracer("theirs").start_span("theirs").end()
+        return trace_headers()
+
+    with ag.budget(name="outside"):
+        assert pool.submit(work).result() == trace_headers() != {}
+    inside, theirs, outside = spans()
+    assert (inside.parent, theirs.parent) == (outside.context, None)
+    assert pool.submit(trace_headers).result() == {}
