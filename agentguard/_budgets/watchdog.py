@@ -3,10 +3,12 @@
 One daemon thread serves all loops, and ends as soon as none has an open budget.
 """
 
+import gc
 import sys
 import threading
 import time
 import weakref
+from types import FrameType
 
 from agentguard._runtime.loop import Loop, OpenScope
 from agentguard._runtime.process import on_fork, start_thread
@@ -49,8 +51,7 @@ class _Watch:
         # A loop that is merely busy runs a different budget at each look.
         self.ticks = self.ticks + 1 if suspect is self.suspect else 1
         self.suspect = suspect
-        frame = sys._current_frames().get(self.loop.thread)  # noqa: SLF001
-        if suspect is not None and frame is not None and self.ticks == BLOCKED_TICKS:
+        if suspect is not None and self.ticks == BLOCKED_TICKS and (frame := _frame_of(self.loop.thread)) is not None:
             emit(LoopBlocked(suspect.path, seconds, f"{frame.f_code.co_filename}:{frame.f_lineno}"), suspect.call)
 
     def look_for_stubborn(self) -> None:
@@ -64,6 +65,17 @@ class _Watch:
             self.overdue[budget] = sightings = self.overdue.get(budget, 0) + 1
             if sightings == 2:
                 emit(Overrun(budget.path, now - budget.deadline, still_running=True), budget.call)
+
+
+def _frame_of(thread: int) -> FrameType | None:
+    # A collection in the middle of this deadlocks Python 3.11: https://github.com/python/cpython/issues/106883
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames().get(thread)  # noqa: SLF001
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 _lock = threading.Lock()

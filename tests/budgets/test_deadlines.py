@@ -13,7 +13,7 @@ import anyio
 import pytest
 
 import agentguard as ag
-from tests.support import kinds, on_real_backends, on_virtual_backends, run_really, run_virtually, virtual
+from tests.support import kinds, on_real_backends, on_virtual_backends, run_really, run_script, run_virtually, virtual
 
 
 @on_real_backends
@@ -364,6 +364,30 @@ async def test_timings_draw_where_the_time_went():
             with ag.budget(name="scan"), ag.budget(), ag.budget(1, name="lint", optional=True):
                 await anyio.sleep(5)
     assert str(audit.timings) == "audit 2 s\n└─ scan 2 s (2 calls)\n   └─ lint 2 s (2 calls, 2 cut off)"
+
+
+def test_looking_at_a_blocked_loop_does_not_freeze_the_interpreter():
+    """Python 3.11 locks up if it collects a ``threading.local`` while it lists the threads' frames."""
+    assert run_script("""
+        import asyncio, faulthandler, gc, threading
+        import agentguard as ag
+
+        def litter(phase, _):
+            if phase == "stop":
+                garbage = [threading.local()]
+                garbage.append(garbage)
+
+        async def main():
+            reported = threading.Event()
+            with ag.subscribe(lambda event: reported.set()), ag.budget(50):
+                gc.callbacks.append(litter)
+                gc.set_threshold(1)
+                reported.wait()
+            print(gc.isenabled())
+
+        faulthandler.dump_traceback_later(30, exit=True)
+        asyncio.run(main())
+    """) == (0, "True\n")
 
 
 @on_real_backends
