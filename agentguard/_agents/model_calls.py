@@ -20,6 +20,7 @@ from agentguard._budgets.scope import Scope
 from agentguard._codec.fingerprints import fingerprint
 from agentguard._isolation.threads import call_hook
 from agentguard._runs.waits import clear_waiting
+from agentguard._runtime.loop import running_loop
 from agentguard._spend import is_capped
 from agentguard._steps.decorator import as_bookkeeping, step
 
@@ -133,6 +134,7 @@ class ModelCalls:
             await _identify(call, run)
             for call_id in filter(None, new_results.answered):
                 clear_waiting(call_id)
+            await running_loop().stop_if_cancelled()
             run.acted_on()  # The model is about to see the timeouts, errors and fallbacks so far, so they must replay.
         if scope is not None and is_capped():
             situation.account = parked.take(conversation, new_results, scope)

@@ -265,6 +265,7 @@ class JournaledCall(PlacedCall):
         if self.unsettled:
             raise self.outcome_unknown()
         journal.log.check_effects()
+        await self.loop.stop_if_cancelled()  # Or it would pin the very failure that cancelled it.
         journal.failures.acted_on()
         self.group.follow_failures(self.trail, self.strand.task)
         ancestors = list(divergence.ancestors_of(self))[::-1]

@@ -90,6 +90,11 @@ class Loop:
         """Whether the next wait is cancelled too, as in an expired budget but not after ``task.cancel()``."""
         return self.blocking or anyio.current_effective_deadline() == -inf
 
+    async def stop_if_cancelled(self) -> None:
+        """Let a cancellation in that is only waiting for the next await. Otherwise no other task runs."""
+        if not self.blocking:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+
     async def wait(self, flag: Flag, seconds: float = inf, *, shielded: bool = False) -> bool:
         """Wait at most ``seconds`` for ``flag``, and return whether it is set. ``shielded`` outlasts the budget."""
         with self.scope(deadline=self.now() + seconds, shield=shielded):

@@ -8,6 +8,7 @@ import pytest
 
 import agentguard as ag
 from agentguard import runs
+from agentguard.agents import AgentGuard
 from agentguard.scheduling import Plan
 from tests.support import on_virtual_backends, run_virtually, virtual
 
@@ -223,6 +224,28 @@ async def test_a_failure_stays_although_another_escapes_while_it_is_being_handle
             return await shop.do("refund")
 
     assert await twice(shop, program) == ["refund", "refund"]
+
+
+@on_virtual_backends
+@pytest.mark.parametrize("next_call", ["an effect", "a model call"])
+def test_a_task_that_a_failure_has_cancelled_does_not_act_on_it(backend, next_call):
+    shop = Shop()
+
+    async def ask(turn):
+        shop.effects.append("asked")
+        return {"role": "assistant", "content": "done"}
+
+    async def beside():
+        await ag.step(anyio.lowlevel.checkpoint_if_cancelled, idempotent=True)()  # Cancelled while it is being saved.
+        await (shop.do("asked") if next_call == "an effect" else AgentGuard().call_model(ask, []))
+
+    async def program():
+        async with anyio.create_task_group() as group:
+            group.start_soon(beside)
+            group.start_soon(shop.in_stock, 1)
+
+    first, second = run_virtually(backend, lambda: twice(shop, program))
+    assert (first.exceptions, second, shop.effects) == ((shop.error,), None, ["asked"])
 
 
 @virtual
