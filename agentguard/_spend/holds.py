@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from contextvars import ContextVar, Token
-from functools import partial
+from functools import partial, reduce
 from math import inf
 from types import TracebackType
 from typing import Self
@@ -10,7 +10,7 @@ from typing import Self
 from agentguard._base.error_facts import attribute, causes, class_names, http_status
 from agentguard._base.errors import SpendExceeded, leaves
 from agentguard._base.logs import log_once
-from agentguard._budgets.meters import NONE, UNITS, Change, Meter, Spend, larger, smaller, unit_over
+from agentguard._budgets.meters import NONE, UNITS, UNLIMITED, Change, Meter, Spend, larger, smaller, unit_over
 from agentguard._spend.claims import MustWait, SpendClaim
 from agentguard._spend.models import ModelRequest, output_ceiling, output_floor
 from agentguard._spend.prices import Price
@@ -52,6 +52,7 @@ class LastTurn:
         self.open_holds = 0
         self._tab: Tab | None = None
         self._caps: set[int] = set()
+        self.owed: _FitClaim | None = None
 
     def amount_in(self, cap: Meter) -> Spend:
         return self.amount if cap.number in self._caps else NONE
@@ -79,8 +80,19 @@ class LastTurn:
         claim = _FitClaim(request, self, patience)
         return await claim.granted() if claim.tab.caps() else request.input_tokens
 
+    async def restore(self, request: ModelRequest) -> None:
+        """``fit`` without waiting. What does not fit stays owed, until ``top_up`` finds it or this is closed."""
+        self.owed = _FitClaim(request, self, 0)
+        await self.top_up()
+
+    async def top_up(self) -> None:
+        """From any task."""
+        if (claim := self.owed) is not None and claim.tab.caps():
+            self.owed = claim if await claim.granted() < claim.request.input_tokens else None
+
     def close(self) -> None:
         with lock:
+            self.owed = None
             if self._tab is not None:
                 _give_back(self._tab, self.amount)
             self.amount, self._tab, self._caps = NONE, None, set()
@@ -159,13 +171,16 @@ class Hold:
                 self._tab.apply(change, self._holders)
                 return
             last.open_holds -= 1
-            keep = last.amount
+            keep, caps = last.amount, self._tab.caps()
             if self.final and not change.spent:
                 keep += smaller(self.drawn, self.amount)  # For the retry, or the backup.
             elif usage is not None and not last.open_holds:
+                if keep:  # A reply with many tool calls needs more than was kept for it.
+                    free = reduce(smaller, (cap.free for cap in caps), UNLIMITED)
+                    keep += larger(NONE, free + self.amount - change.spent)
                 so_far = usage.input + usage.output + last.margin
                 keep = smaller(keep, self.price.worst(so_far, output_floor(self.request)))
-            last.change_to(keep, self._tab, self._tab.caps(), change, self._holders)
+            last.change_to(keep, self._tab, caps, change, self._holders)
 
     def __enter__(self) -> Self:
         self._token = open_hold.set(self)
@@ -286,10 +301,10 @@ class _FitClaim(SpendClaim[int]):
 
     def __init__(self, request: ModelRequest, last: LastTurn, patience: float) -> None:
         super().__init__(patience)
-        self._request, self._last, self._price = request, last, Price(request)
+        self.request, self._last, self._price = request, last, Price(request)
 
     def take(self, caps: list[Meter]) -> int:
-        last, tokens, floor = self._last, self._request.input_tokens, output_floor(self._request)
+        last, tokens, floor = self._last, self.request.input_tokens, output_floor(self.request)
         for cap in caps:
             room = cap.free + last.amount_in(cap)
             if unit_over(need := self._price.worst(tokens, floor), room):

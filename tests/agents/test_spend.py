@@ -21,6 +21,13 @@ async def read() -> str:
     return "page " * 300
 
 
+def spend_all_that_is_free():
+    for tokens in (1000, 100, 10):
+        with pytest.raises(ag.SpendExceeded):
+            while True:
+                ag.spend(tokens=tokens)
+
+
 def never_done(request):
     return calling("read") if request.tools else Reply("what I have")
 
@@ -150,6 +157,59 @@ async def test_a_resumed_agent_goes_on_with_what_was_left(way, server):
     assert (text, len(server.bill), scope.spent) == ("what I have", bill, spent)
 
 
+def test_an_agent_that_resumes_in_a_tool_is_repaid_before_another_spends():
+    async def wait() -> str:
+        await asyncio.sleep(100)
+        return "waited"
+
+    async def dump() -> str:
+        await asyncio.sleep(20)
+        return "page " * 100_000
+
+    def script(request):
+        prompt, turns = str(request.items[:2]), len(request.results)
+        if not request.tools or ("Finish" in prompt and turns == 3):
+            return Reply("done")
+        return calling("read" if "Finish" in prompt or turns < 2 else "wait" if "Wait" in prompt else "dump")
+
+    async def entry():
+        run = build("own_loop", provider, [read, wait, dump], max_tokens=200, tool_defaults={"idempotent": True})
+        async with ag.resumable("run"):
+            with ag.budget(3600, tokens=200_000):
+                prompts = ["Finish. " + "word " * 1000, "Dump.", "Wait. " + "word " * 500]
+                agents = asyncio.gather(*map(run, prompts))
+                if len(entries) == 1:
+                    await asyncio.sleep(10)
+                    spend_all_that_is_free()
+                return [answer.text for answer in await agents]
+
+    async def main():
+        entries.append(asyncio.create_task(entry()))
+        await asyncio.sleep(15)
+        entries[0].cancel()
+        await asyncio.wait(entries)
+        entries.append(None)
+        return await entry()
+
+    provider, entries = Provider(), []
+    provider.script, provider.bytes_per_token = script, 1
+    assert ag.testing.run(main) == ["done"] * 3
+
+
+def test_the_last_turn_grows_to_hold_the_results_of_a_long_reply_with_many_calls():
+    async def dump() -> str:
+        spend_all_that_is_free()
+        return "page " * 1000
+
+    async def main():
+        with ag.budget(3600, tokens=30_000):
+            return await build("own_loop", provider, [dump], max_tokens=1000)("Go.")
+
+    provider = Provider()
+    provider.script = lambda request: Reply(calls=[("dump", {})] * 8, reasoning=800) if request.tools else Reply("done")
+    assert ag.testing.run(main).text == "done"
+
+
 def test_a_last_turn_that_was_refused_for_free_is_still_kept_after_a_crash():
     async def dump() -> str:
         return "page " * 100_000
@@ -159,11 +219,9 @@ def test_a_last_turn_that_was_refused_for_free_is_still_kept_after_a_crash():
             return calling("dump")
         return Reply("what I have") if entries[0].done() else Reply(status=529)
 
-    async def spend_what_is_free():
+    async def spend_beside():
         await asyncio.sleep(0.01)
-        with pytest.raises(ag.SpendExceeded):
-            while True:
-                ag.spend(tokens=100)
+        spend_all_that_is_free()
 
     async def entry(*beside):
         run = build("own_loop", provider, [dump], max_tokens=200, model={"attempts": 2, "backoff": 60})
@@ -176,7 +234,7 @@ def test_a_last_turn_that_was_refused_for_free_is_still_kept_after_a_crash():
         await asyncio.sleep(30)
         assert not provider.requests[-1].tools and entries[0].cancel()
         await asyncio.wait(entries)
-        return await entry(spend_what_is_free())
+        return await entry(spend_beside())
 
     provider, entries = Provider(), []
     provider.script = script

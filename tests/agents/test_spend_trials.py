@@ -12,7 +12,3 @@ def test_no_cap_is_passed_and_every_agent_that_started_answers():
         assert outcome.spent_is_the_bill or not outcome.all_arrived, seed
     assert {outcome.all_arrived for outcome in outcomes} == {True, False}
     assert statistics.fmean(outcome.spent for outcome in outcomes if outcome.would_go_on) > 0.7
-
-
-def test_a_resumed_agent_gets_its_last_turn_back_from_those_that_turn_out_to_have_finished():
-    assert not run_trial(548).agents["gave no answer"]
