@@ -556,14 +556,14 @@ class Scope:
         for _ in range(_MAX_CAUSES):
             if not isinstance(error, Exception):
                 break
-            if any(outer._raised(error) for outer in self.lineage()):
+            if any(outer.raised(error) for outer in self.lineage()):
                 return True
             if isinstance(error, BudgetExceeded):
                 break
             error = error.__cause__
         return False
 
-    def _raised(self, error: BaseException | None) -> bool:
+    def raised(self, error: BaseException | None) -> bool:
         if self.cancellation is not None:
             return error is self.cancellation
         return isinstance(error, BudgetExceeded) and error.token is self.identity
@@ -572,7 +572,7 @@ class Scope:
         if blamed is not self or self.cancellation is not None:
             self.outcome, self.cut_by = "cancelled", blamed
             self._close(blamed.cancellation)
-            if blamed._raised(cause):
+            if blamed.raised(cause):
                 return False
             raise blamed.error() from (None if blamed.cancellation else cause)
         error = self._time_out()

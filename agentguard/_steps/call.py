@@ -114,9 +114,13 @@ async def _recover(attempts: list[Attempt], error: Exception) -> tuple[Any, bool
         except Exception as last:
             error = last
     attempt = attempts[-1]
-    if is_pause(error) or (attempt.outer is not None and attempt.outer.expired_scope() is not None):
+    if is_pause(error):
         raise error
     no_answer = gave_no_answer(error, spec.retries_on)
+    if attempt.outer is not None and (blamed := attempt.outer.expired_scope()) is not None:
+        if no_answer and spec.fallbacks and not blamed.raised(error):
+            raise blamed.error() from error  # The caller counts on the fallback, and does not expect this error.
+        raise error
     was_called = attempt.scope is not None and attempt.scope.started is not None and not attempt.scope.refused
     if spec.breaker is not None and was_called and not out_of_money(error):
         (spec.breaker.failed if no_answer else spec.breaker.answered)(attempt.path, attempt)

@@ -362,3 +362,19 @@ def test_the_signature_of_step_shows_every_option():
     options = list(inspect.signature(ag.step).parameters)[1:]
     assert options == list(ag.steps.StepOptions.__annotations__)
     assert all(f"    {option}: " in ag.step.__doc__ for option in options)
+
+
+@on_real_backends
+def test_a_failure_that_comes_too_late_for_its_fallback_is_the_budgets_expiry(backend):
+    @ag.step(fallback=lambda error: pytest.fail("the fallback ran after the deadline"))
+    async def dawdle():
+        eventually(lambda: scope.expired)
+        raise ConnectionError("no route")
+
+    async def main():
+        with scope:
+            await dawdle()
+
+    scope = ag.budget(1, name="research", optional=True)
+    run_really(backend, main)
+    assert scope.timings.cut
