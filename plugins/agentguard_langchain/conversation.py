@@ -1,5 +1,6 @@
 """One model call in LangChain's terms."""
 
+import asyncio
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from langchain_core.language_models import BaseChatModel, GenericFakeChatModel
 from langchain_core.messages import AIMessage, AnyMessage, BaseMessage, SystemMessage, ToolMessage
 from langchain_core.messages.ai import UsageMetadata, add_usage
 from langchain_core.outputs import LLMResult
-from langchain_core.runnables.config import ensure_config, merge_configs, var_child_runnable_config
+from langchain_core.runnables.config import RunnableConfig, ensure_config, var_child_runnable_config
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic_core import to_json
 
@@ -53,7 +54,7 @@ class LangChainConversation(Conversation[AnyMessage, ModelResponse[Any]]):
 
     async def ask(self, turn: Turn) -> ModelResponse[Any]:
         # Each request has a task, and so a context, of its own.
-        var_child_runnable_config.set(merge_configs(ensure_config(), {"callbacks": [_TurnCallbacks(self, turn)]}))
+        var_child_runnable_config.set(_config_with_first(_TurnCallbacks(self, turn)))
         request, model, settings = self._request, turn.model, self._settings_for(turn.model)
         system, *messages = [request.system_message, *turn.messages]
         if turn.instructions != self._given_instructions:
@@ -179,17 +180,34 @@ class _TurnCallbacks(BaseCallbackHandler):
         message = getattr(chunk, "message", None)
         if token or getattr(message, "content", None) or getattr(message, "tool_call_chunks", None):
             text = getattr(chunk, "text", None) or (token if isinstance(token, str) else "")
-            if self._turn.progress(text):
-                self._call.streamed_id = getattr(message, "id", None) or self._call.streamed_id
+            self._show(text)
+            self._call.streamed_id = getattr(message, "id", None) or self._call.streamed_id
 
     def on_stream_event(self, event: Any, **kwargs: Any) -> None:
         if event.get("event") == "content-block-delta":
-            self._turn.progress(event.get("delta", {}).get("text", ""))
+            self._show(event.get("delta", {}).get("text", ""))
+
+    def _show(self, text: str) -> None:
+        if not self._turn.progress(text):
+            # Another request has won, and this one is about to be cancelled. No later handler may stream its piece.
+            raise asyncio.CancelledError
 
     def on_llm_end(self, response: LLMResult, **kwargs: Any) -> None:
         generation = next((each for generations in response.generations for each in generations), None)
         if isinstance(message := getattr(generation, "message", None), AIMessage):
             self._turn.report(chat_models.usage_of(message), cut=chat_models.was_cut(message))
+
+
+def _config_with_first(handler: BaseCallbackHandler) -> RunnableConfig:
+    config = ensure_config()
+    callbacks = config.get("callbacks") or []
+    if isinstance(callbacks, list):
+        config["callbacks"] = [handler, *callbacks]
+    else:
+        config["callbacks"] = manager = callbacks.copy()
+        manager.handlers = [handler, *manager.handlers]
+        manager.inheritable_handlers = [handler, *manager.inheritable_handlers]
+    return config
 
 
 def _save(reply: ModelResponse[Any]) -> object:

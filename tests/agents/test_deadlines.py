@@ -10,7 +10,7 @@ import pytest
 
 import agentguard as ag
 from tests.agents.frameworks import EACH, PLUGINS, STREAMED, build, swallow_cancellation
-from tests.agents.provider import NEVER, Reply, calling, tools_then_answer
+from tests.agents.provider import NEVER, Provider, Reply, calling, tools_then_answer
 from tests.support import eventually
 
 pytestmark = pytest.mark.anyio
@@ -180,12 +180,17 @@ async def test_a_model_that_is_silent_when_the_reserve_begins_is_asked_for_the_a
 
 
 @pytest.mark.parametrize("way", STREAMED)
-async def test_an_answer_that_is_streaming_runs_on_into_the_reserve(way, server):
-    server.script = lambda request: Reply("one two three", pause=0.35)
-    with ag.budget(30):
-        answer = await build(way, server.url, [weather], reserve=29.2)("Go.")
+@pytest.mark.parametrize("silence", [0, 6], ids=["alone", "as the request for the answer begins to stream"])
+def test_an_answer_that_is_streaming_runs_on_into_the_reserve(way, silence):
+    async def main():
+        with ag.budget(30):
+            return await build(way, provider, [weather], reserve=26)("Go.")
+
+    provider = Provider()
+    provider.script = lambda request: Reply("one two three", after=silence if request.tools else 2, pause=3)
+    answer = ag.testing.run(main)
     assert answer.streamed == answer.text == "one two three"
-    assert len(server.requests) == 1
+    assert len(provider.requests) == (2 if silence else 1)
 
 
 @pytest.mark.parametrize("way", [*EACH, *STREAMED[::2]])
