@@ -87,13 +87,14 @@ class Budget:
             raise TypeError(f"this budget cannot decorate a function, because it {why}: use it in a with block")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function) or inspect.isclass(function):
             raise TypeError("a budget decorates a plain or async function: put @step on a generator instead")
+        twin = template.twins()
 
         def call(*args: object, **kwargs: object) -> object:
-            with template.twin():
+            with twin():
                 return function(*args, **kwargs)
 
         async def call_async(*args: object, **kwargs: object) -> object:
-            async with template.twin():
+            async with twin():
                 return await function(*args, **kwargs)
 
         wrapper = call_async if inspect.iscoroutinefunction(function) else call

@@ -3,7 +3,6 @@
 from __future__ import annotations  # Naming one of anyio's classes would import it.
 
 import asyncio
-import copy
 import inspect
 import time
 from collections.abc import Callable, Iterator
@@ -51,62 +50,16 @@ find_origins_with(lambda: None if (scope := current_scope()) is None else scope.
 class Scope:
     """A budget, a step's attempt, or any other stretch of work with a deadline. Users see it through ``Budget``."""
 
-    # Rare state has class-level defaults, so that a scope pays only for what it uses. What every scope reads is set
-    # in __init__, as Python finds that three times as fast.
-    reserve = 0.0
-    idle: float | None = None
-    optional = False
-    on_timeout: Callable[[BudgetExceeded], object] | None = None
-    on_beat: Callable[[float | None, float | None, object], object] | None = None
-    """Told of each heartbeat inside, with its ``done``, ``total`` and ``partial``."""
-    on_move: Callable[[], object] | None = None
-    """Told, in any thread, that the deadline has changed."""
-    attempt_limit: AttemptLimit | None = None
-    internal = False
-    """True for scopes that the library makes itself. Their expiry emits no ``Timeout`` event."""
-    call: CallContext | None = None
-    calls: object = None
-    """What the enclosing run keeps of the calls made inside, to replay this scope's expiry."""
-    partial: object = None
-    progress: Progress | None = None
-    spend_book: SpendBook | None = None
-    """Set on the scope of a run."""
-    on_budget_end: Callable[[Scope, str | None], None] | None = None
-    """On the scope of a run: told of each named budget inside as it ends, with the type of its error."""
-
-    loop: Loop | None = None
-    cancel_scope: anyio.CancelScope | None = None
-    ended: float | None = None
-    deadline = inf
-    now: Callable[[], float] = time.monotonic
-    outcome = "ok"
-    reason: Reason | None = None
-    """Why it was ended ahead of, or at, its own deadline."""
-    cancellation: Exception | None = None
-    """What it raises in place of ``BudgetExceeded``, once ``cancel`` has ended it."""
-    cut_by: Scope | None = None
-    overran = False
-    cancelled_during_save = False
-    """Whether its cancellation met only our own wait to save finished work."""
-    refused = False
-    """Whether its body never started."""
-    refused_a_step = False
-    """Whether a step has been refused because this scope had run out."""
-    explanation = ""
-    span: spans.Span | None = None
-    tally: timings.Tally | None = None
-    last_beat = 0.0
-    _prefix = ""
-    _detached_from: Scope | None = None
-    _path: str | None = None
-    _skew = 0.0
-    _children: set[Scope] | None = None
-    _idle_timer: Timer | None = None
-    _slow_timer: Timer | None = None
-    _can_await_hook = False
-    _hook_result: object = None
-    _identity: object = None
-    _token: Token[Scope | None]
+    # Threads share a scope, and Python 3.11 can crash when two of them add an attribute to one object at once.
+    __slots__ = (
+        "__weakref__", "_can_await_hook", "_children", "_detached_from", "_hook_result", "_identity", "_idle_timer",
+        "_loans", "_path", "_prefix", "_skew", "_slow_timer", "_token", "adaptive", "attempt_limit", "call", "calls",
+        "cancel_scope", "cancellation", "cancelled_during_save", "cut_by", "deadline", "detached", "ended",
+        "explanation", "idle", "internal", "last_beat", "loop", "meter", "name", "now", "on_beat", "on_budget_end",
+        "on_move", "on_timeout", "optional", "outcome", "overran", "parent", "partial", "progress", "reason", "refused",
+        "refused_a_step", "reschedulable", "reserve", "seconds", "share", "span", "spend_book", "started", "tally",
+        "traced",
+    )  # fmt: skip
 
     def __init__(self, seconds: float = inf, name: str | None = None) -> None:
         self.seconds = seconds
@@ -121,6 +74,60 @@ class Scope:
         self.parent: Scope | None = None
         self.started: float | None = None
         self._loans: set[Scope] | None = None
+        self.reserve = 0.0
+        self.idle: float | None = None
+        self.optional = False
+        self.on_timeout: Callable[[BudgetExceeded], object] | None = None
+        self.on_beat: Callable[[float | None, float | None, object], object] | None = None
+        """Told of each heartbeat inside, with its ``done``, ``total`` and ``partial``."""
+        self.on_move: Callable[[], object] | None = None
+        """Told, in any thread, that the deadline has changed."""
+        self.attempt_limit: AttemptLimit | None = None
+        self.internal = False
+        """True for scopes that the library makes itself. Their expiry emits no ``Timeout`` event."""
+        self.call: CallContext | None = None
+        self.calls: object = None
+        """What the enclosing run keeps of the calls made inside, to replay this scope's expiry."""
+        self.partial: object = None
+        self.progress: Progress | None = None
+        self.spend_book: SpendBook | None = None
+        """Set on the scope of a run."""
+        self.on_budget_end: Callable[[Scope, str | None], None] | None = None
+        """On the scope of a run: told of each named budget inside as it ends, with the type of its error."""
+
+        self.loop: Loop | None = None
+        self.cancel_scope: anyio.CancelScope | None = None
+        self.ended: float | None = None
+        self.deadline = inf
+        self.now: Callable[[], float] = time.monotonic
+        self.outcome = "ok"
+        self.reason: Reason | None = None
+        """Why it was ended ahead of, or at, its own deadline."""
+        self.cancellation: Exception | None = None
+        """What it raises in place of ``BudgetExceeded``, once ``cancel`` has ended it."""
+        self.cut_by: Scope | None = None
+        self.overran = False
+        self.cancelled_during_save = False
+        """Whether its cancellation met only our own wait to save finished work."""
+        self.refused = False
+        """Whether its body never started."""
+        self.refused_a_step = False
+        """Whether a step has been refused because this scope had run out."""
+        self.explanation = ""
+        self.span: spans.Span | None = None
+        self.tally: timings.Tally | None = None
+        self.last_beat = 0.0
+        self._prefix = ""
+        self._detached_from: Scope | None = None
+        self._path: str | None = None
+        self._skew = 0.0
+        self._children: set[Scope] | None = None
+        self._idle_timer: Timer | None = None
+        self._slow_timer: Timer | None = None
+        self._can_await_hook = False
+        self._hook_result: object = None
+        self._identity: object = None
+        self._token: Token[Scope | None]
 
     @property
     def path(self) -> str:
@@ -262,13 +269,21 @@ class Scope:
         finally:
             await self._await_hook()
 
-    def twin(self) -> Scope:
-        """Another with the same options, from one that has not been entered."""
-        twin = copy.copy(self)
-        if self.meter is not None:
-            twin.meter = Meter()
-            twin.meter.limit = self.meter.limit
-        return twin
+    def twins(self) -> Callable[[], Scope]:
+        """A maker of others with the same options, from one that has not been entered."""
+        blank = Scope()
+        given = [name for name in Scope.__slots__ if getattr(self, name, None) != getattr(blank, name, None)]
+
+        def make() -> Scope:
+            twin = Scope()
+            for name in given:
+                setattr(twin, name, getattr(self, name))
+            if self.meter is not None:
+                twin.meter = Meter()
+                twin.meter.limit = self.meter.limit
+            return twin
+
+        return make
 
     def adopt(self, limit: AttemptLimit) -> None:
         """Take a learned limit, before entry."""

@@ -346,6 +346,8 @@ def _reason(error: BaseException, scope: Scope) -> str:
 
 
 class _RunScope(Scope):
+    __slots__ = ("last_inner",)
+
     def __init__(self) -> None:
         super().__init__()
         self.internal = self.reschedulable = True

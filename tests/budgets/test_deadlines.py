@@ -366,6 +366,32 @@ async def test_timings_draw_where_the_time_went():
     assert str(audit.timings) == "audit 2 s\n└─ scan 2 s (2 calls)\n   └─ lint 2 s (2 calls, 2 cut off)"
 
 
+def test_two_threads_that_blame_one_budget_at_once_do_not_crash_the_interpreter():
+    """Python 3.11 frees an object's values twice if a collection lets another thread in while it grows a dict."""
+    assert run_script("""
+        import gc, threading
+        from agentguard._budgets.scope import Scope
+
+        def let_another_thread_in(*_):
+            if armed and armed.pop():
+                thread = threading.Thread(target=lambda: scope.identity)
+                thread.start()
+                thread.join()
+
+        [Scope() for _ in range(100)]
+        Scope().overran, armed = True, []
+        gc.callbacks.append(let_another_thread_in)
+        for _ in range(200):
+            scope, spare_dicts = Scope(), [{} for _ in range(200)]
+            gc.set_threshold(1)
+            armed.append(True)
+            scope.identity
+            armed.clear()
+            gc.set_threshold(700)
+        print("alive")
+    """) == (0, "alive\n")
+
+
 def test_looking_at_a_blocked_loop_does_not_freeze_the_interpreter():
     """Python 3.11 locks up if it collects a ``threading.local`` while it lists the threads' frames."""
     assert run_script("""
