@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 import agentguard as ag
-from agentguard._steps.retry import jitter
+from agentguard._base.jitter import jitter
 from agentguard.agents import AgentGuard, Usage
 from tests.agents import frameworks
 from tests.agents.provider import PRICES, Provider, Reply

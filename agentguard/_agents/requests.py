@@ -14,6 +14,7 @@ from agentguard._agents.model_steps import ModelSteps
 from agentguard._agents.new_results import AnyConversation, NewResults, call_ids
 from agentguard._agents.sizes import Size
 from agentguard._agents.turns import Turn, only_reserve_left
+from agentguard._base.jitter import jitter
 from agentguard._budgets.api import beat
 from agentguard._budgets.context import NOTHING
 from agentguard._budgets.scope import Scope, current_scope
@@ -22,7 +23,6 @@ from agentguard._runtime.loop import running_loop
 from agentguard._spend import Usage, cost_nothing, hold_request, spend_left
 from agentguard._steps.call import unjournaled
 from agentguard._steps.errors import is_transient, retry_after
-from agentguard._steps.retry import jitter
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_RETRY_AFTER = 0.5, 8.0, 60.0
 """As in OpenAI's and Anthropic's SDKs."""

@@ -1,10 +1,10 @@
 """Whether and when a failed attempt is followed by another."""
 
-import random
 from math import inf
 
 import tenacity
 
+from agentguard._base.jitter import jitter
 from agentguard._budgets import reports
 from agentguard._budgets.context import is_pause
 from agentguard._isolation.threads import stray_threads
@@ -22,8 +22,6 @@ MAX_RETRY_AFTER = 600.0
 """With no deadline to judge by, a server that asks for a longer wait than this is not waited for."""
 FIRST_WAIT_SHARE = 0.02
 """Under a learned limit, the first wait takes at most this share of the time left."""
-
-jitter = random.SystemRandom()  # Leaves the user's seeded generator alone, and differs between forked workers.
 
 
 class Retries:
